@@ -10,14 +10,13 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import pytest
 import yaml
 
-from support import lab_is_unavailable, wait_until
+from support import lab_directory, lab_is_unavailable, wait_until
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = ROOT / "tests/labs/k8s-lab"
@@ -130,14 +129,9 @@ def kubernetes_lab():
     with open(SCRIPT) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # One installs, and the others wait.
         _prepare("install")
-    directory = tempfile.mkdtemp(prefix="k8s-", dir="/tmp")
-    # It acts when its input closes, and so even if this process is killed, as xdist does after a Ctrl-C.
-    janitor = ["sh", "-c", 'cat; "$0" down "$1" && rm -rf "$1"', SCRIPT, directory]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True, **quiet):
+    with lab_directory(SCRIPT, "k8s-") as directory:
         _prepare("up", directory, K8S_LAB_NODE_GRACE="30s")
         yield Lab(directory)
-    assert not os.path.exists(directory), f"the lab in {directory} could not be taken down"
 
 
 @pytest.fixture

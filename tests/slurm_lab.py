@@ -6,14 +6,13 @@ import random
 import shutil
 import socket
 import subprocess
-import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
-from support import lab_is_unavailable, wait_until
+from support import lab_directory, lab_is_unavailable, wait_until
 
 SCRIPT = Path(__file__).parent / "labs/slurm-lab"
 DAEMONS = ["slurmdbd", "slurmctld", "n1", "n2", "n3", "n4"]
@@ -86,18 +85,13 @@ def running_lab(**settings):
     with open(SCRIPT) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Just one installs.
         subprocess.run([SCRIPT, "install"], check=True)
-    directory, reservation = tempfile.mkdtemp(prefix="slurm-", dir="/tmp"), reserve_ports()
-    settings["SLURM_LAB_PORT"] = str(reservation.getsockname()[1] + 1)
-    try:
+    with reserve_ports() as reservation, lab_directory(SCRIPT, "slurm-") as directory:
+        settings["SLURM_LAB_PORT"] = str(reservation.getsockname()[1] + 1)
         up = subprocess.run([SCRIPT, "up", directory], env=os.environ | settings, capture_output=True, text=True)
         if up.returncode:
             lab_is_unavailable(f"the Slurm lab cannot start here: {up.stderr[-2000:]}")
         os.chmod(directory, 0o755)
         yield Lab(directory)
-    finally:
-        subprocess.run([SCRIPT, "down", directory], check=True)
-        shutil.rmtree(directory)
-        reservation.close()
 
 
 @pytest.fixture(scope="session")

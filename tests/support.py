@@ -4,8 +4,9 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from textwrap import dedent
 
 import psutil
@@ -25,6 +26,17 @@ def wait_until(condition, timeout=60):
 
 def lab_is_unavailable(reason):
     (pytest.fail if os.environ.get("MULLIGAN_TESTS_REQUIRE_LABS") else pytest.skip)(reason)
+
+
+@contextmanager
+def lab_directory(script, prefix):
+    """A janitor takes the lab down when its input closes, and so even if xdist kills this process after a Ctrl-C."""
+    directory = tempfile.mkdtemp(prefix=prefix, dir="/tmp")
+    janitor = ["sh", "-c", 'cat; "$0" down "$1" && rm -rf "$1"', script, directory]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True, **quiet):
+        yield directory
+    assert not os.path.exists(directory), f"the lab in {directory} could not be taken down"
 
 
 def allocate(megabytes):
