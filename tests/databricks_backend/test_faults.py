@@ -8,7 +8,8 @@ import pytest
 from databricks_backend import runs
 from databricks_backend.stand_in import CLIENT_SECRET, TOKEN, DropError, drop_the_reply, refuse, throttle, unavailable
 
-from mulligan.backends.databricks import attempt, backend
+from mulligan.backends import remote
+from mulligan.backends.databricks import attempt
 from mulligan.backends.protocol import Ended, Notice, Queued, Withdrawn
 from mulligan.model.causes import Cause
 from support import until, wait_until
@@ -156,7 +157,7 @@ def test_once_returns_during_an_outage(mulligan, service, job, monkeypatch, is_h
         over.wait(60)
         raise DropError
 
-    monkeypatch.setattr(backend, "_PATIENCE", 1)
+    monkeypatch.setattr(remote, "_PATIENCE", 1)
     service.interfere("submit", *[hang if is_hanging else unavailable] * 100)
     mulligan.write(**job)
     began = time.monotonic()

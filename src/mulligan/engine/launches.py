@@ -20,7 +20,6 @@ from mulligan.model.resources import Resources
 from mulligan.model.template import fill
 from mulligan.model.transfers import NO_STAGING, Staging, is_url
 from mulligan.model.units import MIB
-from mulligan.staging.places import BATCH, batch_root
 
 
 class _Facts(Struct, frozen=True):
@@ -80,8 +79,8 @@ def _launch(facts: _Facts, handle: Handle, directory: str) -> Launch:
     staging, files = NO_STAGING, {}
     if entry.staging:
         staging = _staging(entry.staging, values, directory)
-        is_native = handle.pool.backend == BATCH
-        files = staging.variables(batch_root(image) if is_native else _staging_root(facts.checkpoint, handle))
+        own = backend_class(handle.pool.backend).schema.own_staging
+        files = staging.variables(own.root(image) if own else _staging_root(facts.checkpoint, handle))
     values |= files
     return Launch(
         handle,
@@ -118,7 +117,7 @@ def _staging_root(checkpoint: str, handle: Handle) -> str:
 
 def _staged(launch: Launch) -> Launch:
     """A backend that shares the disk sees only another command."""
-    if not launch.staging or launch.handle.pool.backend == BATCH:
+    if not launch.staging or backend_class(launch.handle.pool.backend).schema.own_staging:
         return launch
     from mulligan.staging.orders import Order
 

@@ -52,6 +52,13 @@ Ladder = tuple[Step, ...]
 Converter = Callable[[Any], Any]
 
 
+class OwnStaging(Struct, frozen=True):
+    """How a backend stages files by itself. One that shares a disk runs `mulligan.staging` instead."""
+
+    scheme: str  # The only kind of URL that it takes.
+    root: Callable[[str | None], str]  # Where a command finds the files, given its image.
+
+
 class BackendSchema(Struct, frozen=True):
     """What a jobs file may say to one backend."""
 
@@ -60,6 +67,7 @@ class BackendSchema(Struct, frozen=True):
     runs_images: bool = False
     submits_ahead: bool = False
     shares_a_disk: bool = False  # So its log and checkpoint can be watched, and it can be sent a warning.
+    own_staging: OwnStaging | None = None
     needs_command: bool = True  # If not, its own settings can say what to run.
     has_fixed_machines: bool = False  # An attempt gets all of its pool's `max`, so it can grow only by moving on.
     pool_size: Callable[[Mapping[str, Any]], Resources] | None = None  # That `max`, where its settings tell.

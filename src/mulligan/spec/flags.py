@@ -13,8 +13,8 @@ from mulligan.spec.nodes import Node
 from mulligan.spec.tables import table_stem
 from mulligan.spec.values import node_of
 from mulligan.spec.wording import quoted, refusal
-from mulligan.staging.places import BATCH
 
+BATCH = "google-batch"  # Some of dsub's flags mean something only there.
 _LENIENT = "set +e +o pipefail; "  # dsub gives --command to a plain bash.
 
 

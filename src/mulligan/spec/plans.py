@@ -12,7 +12,7 @@ from mulligan.model.transfers import Staging
 from mulligan.spec import limits, sbatch
 from mulligan.spec.bundles import with_bundle
 from mulligan.spec.files import Folder, decode
-from mulligan.spec.flags import as_jobs_file
+from mulligan.spec.flags import BATCH, as_jobs_file
 from mulligan.spec.goals import read_cost, read_deadline, read_learn
 from mulligan.spec.graph import Graph, Origin
 from mulligan.spec.nodes import Node, merged
@@ -27,7 +27,6 @@ from mulligan.spec.staging import StagingCheck, read_staging
 from mulligan.spec.tables import Table, read_table
 from mulligan.spec.tables.columns import spellings
 from mulligan.spec.wording import listed, quoted, refusal
-from mulligan.staging.places import BATCH
 
 _TOP_KEYS = ("name", "pools", "defaults", "jobs", "notify", "learn", "deadline", "max_cost", "bundle")
 _SMALLEST = "jobs: {hello: {run: echo hello}}"

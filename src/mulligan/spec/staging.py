@@ -12,7 +12,6 @@ from mulligan.model.transfers import NO_STAGING, Staging, Transfer, censored, fl
 from mulligan.spec.nodes import Node
 from mulligan.spec.tables import Table
 from mulligan.spec.wording import quoted
-from mulligan.staging.places import BATCH
 
 
 def checked_outputs(node: Node) -> tuple[str, ...]:
@@ -50,9 +49,9 @@ class StagingCheck:
         self._node = node
         self._transfers = entry.staging.inputs + entry.staging.outputs
         self._doubtful = [output for output in entry.outputs if output.startswith("{")]
-        self._backends = dict.fromkeys(step.pool.backend for step in entry.ladder)
-        for name in self._backends if entry.staging else ():
-            if name != BATCH and not backends[name].shares_a_disk:
+        self._backends = {step.pool.backend: backends[step.pool.backend] for step in entry.ladder}
+        for name, schema in self._backends.items() if entry.staging else ():
+            if not (schema.own_staging or schema.shares_a_disk):
                 message = f"the {name} backend cannot stage inputs and outputs. Have the command copy them itself."
                 raise node.error(message)
 
@@ -73,10 +72,11 @@ class StagingCheck:
         return job
 
     def _obstacle(self, url: str) -> str | None:
-        if BATCH in self._backends and not url.startswith("gs://"):
-            return "is not a gs:// URL, and Google Batch stages nothing else. Put it in a bucket"
-        if self._backends.keys() - {BATCH} and is_url(url) and not url.startswith("file://") and not _has_fsspec():
-            return "needs fsspec: pip install 'mulligan[urls]'"
+        for name, schema in self._backends.items():
+            if (own := schema.own_staging) and not url.startswith(own.scheme):
+                return f"is not a {own.scheme} URL, and the {name} backend stages nothing else. Put it in a bucket"
+            if not own and is_url(url) and not url.startswith("file://") and not _has_fsspec():
+                return "needs fsspec: pip install 'mulligan[urls]'"
         return None
 
 

@@ -13,15 +13,13 @@ from mulligan.model.evidence import Evidence
 
 
 class Sites:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, worker: Worker) -> None:
+        self._context, self._report = context, worker.report
         self._by_profile: dict[str | None, Site] = {}
         self._said: set[str] = set()
-        self.worker = Worker(self._turn)
 
     @property
     def last_answer(self) -> float:
-        """Any thread may ask."""
         return max((site.workspace.last_answer or -inf for site in list(self._by_profile.values())), default=-inf)
 
     def submit(self, launches: Sequence[Launch]) -> None:
@@ -29,32 +27,35 @@ class Sites:
             try:
                 submission = prepare(launch)
             except UnfitError as error:
-                self.worker.report(Ended(launch.handle.key, Evidence(verdict=error.verdict)))
+                self._report(Ended(launch.handle.key, Evidence(verdict=error.verdict)))
                 continue
             for remark in submission.remarks:
                 self._say_once(remark)
-            self._add(Attempt(launch.handle, self._context, self.worker.report, submission))
+            self._add(Attempt(launch.handle, self._context, self._report, submission))
 
     def adopt(self, handles: Sequence[Handle]) -> None:
         for handle in handles:
-            self._add(Attempt(handle, self._context, self.worker.report))
+            self._add(Attempt(handle, self._context, self._report))
 
     def stop(self, keys: Sequence[str], is_cancel: bool) -> None:
         for site in self._by_profile.values():
             for key in keys:
                 site.stop(key, is_cancel)
 
+    def turn(self) -> tuple[float, bool]:
+        waits, reasons_to_stay = zip((inf, False), *(site.turn() for site in self._by_profile.values()), strict=True)
+        return min(waits), any(reasons_to_stay)
+
+    def close(self) -> None:
+        """Nothing is held open between requests."""
+
     def _add(self, attempt: Attempt) -> None:
         profile = attempt.origin.profile if attempt.origin else attempt.handle.pool.settings.get("profile")
         if profile not in self._by_profile:
-            self._by_profile[profile] = Site(profile, self.worker.report, self._say_once)
+            self._by_profile[profile] = Site(profile, self._report, self._say_once)
         self._by_profile[profile].add(attempt)
 
     def _say_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            self.worker.report(Notice(text))
-
-    def _turn(self) -> tuple[float, bool]:
-        waits, reasons_to_stay = zip((inf, False), *(site.turn() for site in self._by_profile.values()), strict=True)
-        return min(waits), any(reasons_to_stay)
+            self._report(Notice(text))

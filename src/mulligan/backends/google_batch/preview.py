@@ -10,12 +10,11 @@ from uuid import UUID
 from mulligan.backends.google_batch import scripts
 from mulligan.backends.google_batch.machines import has_own_gpus, imposed
 from mulligan.backends.google_batch.refusals import require_a_fit
-from mulligan.backends.google_batch.schema import merged, region_of
+from mulligan.backends.google_batch.schema import DATA_DISK, merged, region_of, staging_root
 from mulligan.backends.protocol import Launch
 from mulligan.model.resources import Resources
 from mulligan.model.template import fill
 from mulligan.model.units import GIB, MIB
-from mulligan.staging.places import BATCH_DISK, batch_root
 
 Json = dict[str, Any]
 
@@ -58,13 +57,13 @@ def _task(launch: Launch, size: Resources, settings: Mapping[str, Any]) -> Json:
         computeResource={"cpuMilli": ceil(1000 * (size.cpus or 0)), "memoryMib": ceil((size.memory or 0) / MIB)},
         maxRetryCount=0,
         maxRunDuration=size.time and f"{ceil(size.time)}s",
-        volumes=size.disk and [{"deviceName": _DEVICE, "mountPath": BATCH_DISK}],
+        volumes=size.disk and [{"deviceName": _DEVICE, "mountPath": DATA_DISK}],
     )
 
 
 def _runnables(launch: Launch, size: Resources, settings: Mapping[str, Any]) -> list[Json]:
     """Batch stops at the first that fails, so nothing is published after a failure."""
-    root = batch_root(launch.image) if size.disk else None
+    root = staging_root(launch.image) if size.disk else None
     text = scripts.working(launch, root)
     options = "--gpus all" if _has_gpus(settings) else None
     work = _container(launch.image, text, root, options) if launch.image else {"script": {"text": text}}
@@ -78,7 +77,7 @@ def _runnables(launch: Launch, size: Resources, settings: Mapping[str, Any]) -> 
 
 
 def _container(image: str, script: str, root: str | None, options: str | None = None) -> Json:
-    volumes = root and [f"{BATCH_DISK}:{root}"]
+    volumes = root and [f"{DATA_DISK}:{root}"]
     fields = _present(imageUri=image, entrypoint="/bin/sh", commands=["-c", script], volumes=volumes, options=options)
     return {"container": fields}
 

@@ -26,8 +26,8 @@ class Regions:
         self._regions: dict[tuple[str, str], Region] = {}
 
     @property
-    def api(self) -> Api:
-        return self._office.api
+    def last_answer(self) -> float:
+        return self._office.api.last_answer
 
     def submit(self, launches: Sequence[Launch]) -> None:
         for launch in launches:
@@ -50,6 +50,9 @@ class Regions:
         waits, stays = zip(*turns, strict=True)
         return min(waits), any(stays)
 
+    def close(self) -> None:
+        self._office.api.close()
+
     def _admit(self, launch: Launch) -> None:
         handle = launch.handle
         try:
@@ -69,9 +72,9 @@ class Regions:
 
     @cached_property
     def _default_project(self) -> str:
-        if not self.api.default_project:
+        if not (project := self._office.api.default_project):
             raise MulliganError("Google Batch needs a project. Give the pool a `project`, or use --project.")
-        return str(self.api.default_project)
+        return str(project)
 
 
 def _from_the_ledger(handle: Handle) -> Note | None:

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from mulligan.model.pools import BackendSchema, Converter, Pool
+from mulligan.model.pools import BackendSchema, Converter, OwnStaging, Pool
 from mulligan.model.units import MINUTE, parse_duration, parse_size
 
+DATA_DISK = "/mnt/disks/data"
 _REGION = r"[a-z]+-[a-z]+[0-9]+"
 _SECRET = r"projects/[^/]+/secrets/[^/]+/versions/[^/]+"
 _MOST_LABELS = 50  # Of 64, which Batch and mulligan share.
@@ -94,6 +95,12 @@ _JOB_KEYS: Mapping[str, Converter] = {
     "staging_image": _like("gcr.io/google.com/cloudsdktool/cloud-sdk:slim", r"\S+"),
 }
 
+
+def staging_root(image: str | None) -> str:
+    """In a container it is where dsub has it."""
+    return "/mnt/data" if image else DATA_DISK
+
+
 SCHEMA = BackendSchema(
     pool_keys={
         "project": _like("my-project, which is its id and not its name", r"[a-z0-9][-a-z0-9.:]*"),
@@ -104,4 +111,5 @@ SCHEMA = BackendSchema(
     },
     job_keys=_JOB_KEYS,
     runs_images=True,
+    own_staging=OwnStaging("gs://", staging_root),
 )

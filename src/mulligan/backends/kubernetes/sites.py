@@ -12,15 +12,15 @@ from mulligan.backends.worker import Worker
 
 
 class Sites:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, worker: Worker) -> None:
+        self._context, self._worker = context, worker
         self._sites: dict[tuple[str | None, str | None], Site] = {}  # Both as written and as resolved.
         self._all: list[Site] = []
         self._is_closed = False
-        self.worker = Worker(self._turn)
 
     @property
-    def last_change(self) -> float:
+    def last_answer(self) -> float:
+        """Only a change counts: a watch can go on answering while what was asked for hangs."""
         return max((site.cluster.last_change for site in self._all), default=-inf)
 
     def submit(self, launches: Sequence[Launch]) -> None:
@@ -33,19 +33,21 @@ class Sites:
             if note := self._note(handle):
                 self._site(note.context, note.namespace).adopt(handle, note)
             else:
-                self.worker.report(Withdrawn(handle.key))
+                self._worker.report(Withdrawn(handle.key))
 
     def stop(self, keys: Sequence[str], is_cancel: bool) -> None:
         for site in self._all:
             for key in keys:
                 site.stop(key, is_cancel)
 
-    def discard_notes(self, keys: Sequence[str]) -> None:
-        for key in () if self._context.is_read_only else keys:
-            NoteFile(self._context.directory, key).discard()
+    def turn(self) -> tuple[float, bool]:
+        if self._is_closed:  # While a site was being opened.
+            self.close()
+            return inf, False
+        turns = [site.turn() for site in self._all]
+        return min((wait for wait, _ in turns), default=inf), any(stays for _, stays in turns)
 
     def close(self) -> None:
-        """Any thread may."""
         self._is_closed = True
         for site in self._all:
             site.close()
@@ -63,14 +65,7 @@ class Sites:
             cluster = connect(context)
             resolved = cluster.context, namespace or cluster.namespace
             if resolved not in self._sites:
-                self._sites[resolved] = Site(cluster, resolved[1], self._context, self.worker)
+                self._sites[resolved] = Site(cluster, resolved[1], self._context, self._worker)
                 self._all.append(self._sites[resolved])
             self._sites[context, namespace] = self._sites[resolved]
         return self._sites[context, namespace]
-
-    def _turn(self) -> tuple[float, bool]:
-        if self._is_closed:  # While a site was being opened.
-            self.close()
-            return inf, False
-        turns = [site.turn() for site in self._all]
-        return min((wait for wait, _ in turns), default=inf), any(stays for _, stays in turns)

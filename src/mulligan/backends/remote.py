@@ -1,0 +1,135 @@
+"""What the backends of web services share: the engine's side of a thread on which the service is spoken to."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Protocol
+
+from mulligan.backends.protocol import Context, Ended, Handle, Launch, Notice, Update, Withdrawn
+from mulligan.backends.worker import Worker
+from mulligan.model.pools import Pool
+from mulligan.model.resources import NOTHING, Resources
+
+_PATIENCE = 8.0  # Without a sign of life, for a controller that would otherwise leave.
+_IMPORT_TIME = 30.0  # For an SDK, from a cold disk.
+
+
+class Service(Protocol):
+    """The thread's side. `Backend` says what the requests mean, and `Worker` what a turn is."""
+
+    @property
+    def last_answer(self) -> float:
+        """By the monotonic clock. Any thread may ask."""
+
+    def submit(self, launches: Sequence[Launch]) -> None: ...
+
+    def adopt(self, handles: Sequence[Handle]) -> None: ...
+
+    def stop(self, keys: Sequence[str], is_cancel: bool) -> None: ...
+
+    def turn(self) -> tuple[float, bool]: ...
+
+    def close(self) -> None:
+        """Any thread may."""
+
+
+class RemoteBackend(ABC):
+    title: ClassVar[str]
+    most_live: ClassVar[int]  # The rest of a large table waits in the controller.
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._worker = Worker(lambda: self._opened().turn())
+        self._service: Service | None = None
+        self._live: set[str] = set()
+        self._returned: list[str] = []  # Those whose last update the engine is recording.
+        self._last_news = time.monotonic()
+        self._is_silent = self._is_closed = False
+
+    @abstractmethod
+    def open(self, worker: Worker) -> Service:
+        """Called on the thread, once there is something to ask, since an SDK can take seconds to import."""
+
+    @abstractmethod
+    def forget(self, key: str) -> None:
+        """The attempt's end is in the ledger, so what was kept to find it again can go."""
+
+    def limits(self, pool: Pool, settings: Mapping[str, Any]) -> Resources:
+        return NOTHING
+
+    def reserve(self, key: str, resources: Resources) -> bool:
+        if len(self._live) < self.most_live:
+            self._live.add(key)
+        return key in self._live
+
+    def submit(self, launches: Sequence[Launch]) -> None:
+        taken = tuple(launches)
+        self._ask(lambda service: service.submit(taken))
+
+    def adopt(self, handles: Sequence[Handle]) -> None:
+        taken = tuple(handles)
+        self._live.update(handle.key for handle in taken)
+        self._ask(lambda service: service.adopt(taken))
+
+    def withdraw(self, keys: Sequence[str]) -> None:
+        self._stop(tuple(keys), is_cancel=False)
+
+    def cancel(self, keys: Sequence[str]) -> None:
+        self._stop(tuple(keys), is_cancel=True)
+
+    def stops_on_interrupt(self, key: str) -> bool:
+        return False
+
+    def updates(self) -> list[Update]:
+        self._forget_recorded()
+        if updates := self._worker.updates():
+            self._last_news = time.monotonic()
+        self._returned = [update.key for update in updates if isinstance(update, Ended | Withdrawn)]
+        self._live.difference_update(self._returned)
+        return updates + self._check_the_pulse()
+
+    def wakeup(self) -> tuple[int | None, float | None]:
+        return self._worker.fd, None
+
+    def is_busy(self) -> bool:
+        return bool(self._live) and not self._is_silent and self._worker.is_busy()
+
+    def close(self) -> None:
+        self._forget_recorded()
+        self.abandon()
+
+    def abandon(self) -> None:
+        self._is_closed = True
+        self._worker.stop()
+        if self._service:
+            self._service.close()
+
+    def _stop(self, keys: Sequence[str], is_cancel: bool) -> None:
+        self._ask(lambda service: service.stop(keys, is_cancel))
+
+    def _ask(self, request: Callable[[Service], None]) -> None:
+        self._last_news, self._is_silent = time.monotonic(), False
+        self._worker.ask(lambda: request(self._opened()))
+
+    def _opened(self) -> Service:
+        if self._service is None:
+            service = self.open(self._worker)
+            self._last_news, self._service = time.monotonic(), service
+            if self._is_closed:
+                service.close()
+        return self._service
+
+    def _check_the_pulse(self) -> list[Notice]:
+        """Leaving is safe at any instant, so a request or a login that hangs is not waited for."""
+        service, was_silent = self._service, self._is_silent
+        patient_until = (
+            max(self._last_news, service.last_answer) + _PATIENCE if service else self._last_news + _IMPORT_TIME
+        )
+        self._is_silent = time.monotonic() > patient_until
+        if self._is_silent and not was_silent and self.context.unattended and self._live and self._worker.is_busy():
+            return [Notice(f"{self.title} is not answering. Its attempts are left as they are.")]
+        return []
+
+    def _forget_recorded(self) -> None:
+        while self._returned and not self.context.is_read_only:
+            self.forget(self._returned.pop())
