@@ -78,3 +78,16 @@ def test_another_hosts_attempt_is_live_until_that_host_reports(bench_for):
     with journal.open("a") as stream:
         print(json.dumps({"key": handle.key, "event": "ended", "at": 2.0, "status": 0, "stopped": None}), file=stream)
     assert bench.last(handle).evidence.succeeded
+
+
+def test_a_supervisor_that_cannot_start_says_why(project):
+    project.write("broken/resource.py", "raise ImportError('no such module here')")
+    project.env["PYTHONPATH"] = str(project.path / "broken")
+    assert "could not start: ImportError: no such module here" in project("run", "--", "true", expect=2).stderr
+
+
+@pytest.mark.parametrize("args", [["--help"], ["missing.yaml"]])
+def test_a_run_that_never_begins_leaves_no_supervisor(project, args):
+    project("run", *args, expect=None)
+    project.wait_for_rest()
+    assert not project.has(".mulligan")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cache
-from pkgutil import resolve_name
+from importlib import import_module
 
 from mulligan.backends.protocol import Backend
 from mulligan.model.pools import BackendSchema
@@ -25,7 +25,8 @@ def _installed() -> dict[str, str]:
 
 
 def backend_class(name: str) -> type[Backend]:
-    found: type[Backend] = resolve_name(_BUILT_IN.get(name) or _installed()[name])
+    module, _, attribute = (_BUILT_IN.get(name) or _installed()[name]).partition(":")
+    found: type[Backend] = getattr(import_module(module), attribute)
     return found
 
 

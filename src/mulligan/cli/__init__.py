@@ -1,19 +1,29 @@
 """The command line. `commands` parses and acts, `views` words the results, and `single` wraps one command."""
 
+import gc
 import io
 import os
 import sys
 
-from mulligan.cli.commands import mulligan
-
 _STDERR = 2
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Most are modules and jobs, which live to the end.
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     _open_closed_streams()
+    if sys.argv[1:2] == ["run"]:
+        from mulligan.backends.local.starting import start_a_spare
+
+        start_a_spare()
+    from mulligan.cli.commands import mulligan
+
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Cron's locale may be ASCII.
-    mulligan.main(prog_name="mulligan")
+    try:
+        mulligan.main(prog_name="mulligan")
+    finally:
+        gc.freeze()  # Or Python would search them all for cycles on its way out.
 
 
 def _open_closed_streams() -> None:

@@ -117,6 +117,8 @@ class Database:
                 time.sleep(0.01)
         # A remote job outlives this host, so the intent to launch it must outlive a loss of power.
         self.change("PRAGMA synchronous = FULL")
+        # A short log is soon reused, and syncing what is overwritten takes a third of the time of what is appended.
+        self.change("PRAGMA wal_autocheckpoint = 100")
         self.change("PRAGMA foreign_keys = ON")
 
     def _try_journal_mode(self, mode: str, is_last_try: bool) -> bool:

@@ -13,6 +13,7 @@ from mulligan.backends.claims import claim_never_started
 from mulligan.backends.local import machine
 from mulligan.backends.local.link import Link
 from mulligan.backends.local.lookahead import Lookahead
+from mulligan.backends.local.starting import dismiss_the_spare
 from mulligan.backends.local.supervisor.room import Need, Room
 from mulligan.backends.local.verdicts import evidence_of
 from mulligan.backends.logs import read_logs
@@ -165,6 +166,7 @@ class LocalBackend:
 
     def _reconnect(self) -> Link | None:
         if self._current is None and (link := next((link for link in self._links if link.connect()), None)):
+            dismiss_the_spare()
             self._greet(link)
         return self._current
 

@@ -4,25 +4,14 @@ import fcntl
 import json
 import os
 import socket
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, BinaryIO, Self
 
-from mulligan.backends.local.supervisor import (
-    CONNECTION_FD,
-    ERRORS,
-    JOURNAL,
-    JOURNAL_FD,
-    PROTOCOL,
-    SOCKET,
-    STOP_REQUESTS,
-)
+from mulligan.backends.local.starting import new_supervisor
+from mulligan.backends.local.supervisor import ERRORS, JOURNAL, PROTOCOL, SOCKET, STOP_REQUESTS, WAKE_UP
 
 _LONGEST_SOCKET_PATH = 100
-_BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[2:];from mulligan.backends.local.supervisor.main import main; main(sys.argv[1])"
-)
 
 
 class Link:
@@ -52,13 +41,16 @@ class Link:
     def start(cls, parent: str) -> Self:
         directory = os.path.join(parent, os.urandom(6).hex())
         os.makedirs(directory)
-        ours, theirs = socket.socketpair()
-        with open(os.path.join(directory, JOURNAL), "ab", buffering=0) as journal, theirs:
-            # The supervisor inherits the lock, so there is no instant at which it lives and looks dead.
+        with ExitStack() as opened:
+            journal = opened.enter_context(open(os.path.join(directory, JOURNAL), "ab", buffering=0))
+            opened.callback(os.close, home := os.open(directory, os.O_RDONLY))
+            # The lock travels with the descriptor, so there is no instant at which the supervisor lives and looks dead.
             fcntl.flock(journal, fcntl.LOCK_EX)
             journal.write(json.dumps({"host": socket.gethostname(), "protocol": PROTOCOL}).encode() + b"\n")
             link = cls(directory)
-            link.connection, link._child = ours, _spawn(directory, journal.fileno(), theirs.fileno())
+            link._child, link.connection = new_supervisor()
+            with suppress(OSError):
+                socket.send_fds(link.connection, [WAKE_UP], [home, journal.fileno()])
         return link
 
     def connect(self) -> bool:
@@ -91,8 +83,10 @@ class Link:
     def is_connected(self) -> bool:
         """Also clears the wake-up calls."""
         try:
-            while self.connection and self.connection.recv(4096, socket.MSG_DONTWAIT):
-                pass
+            while self.connection and (heard := self.connection.recv(4096, socket.MSG_DONTWAIT)):
+                if heard.strip(WAKE_UP):  # Until it has a directory, it has nowhere else to complain.
+                    with open(os.path.join(self.directory, ERRORS), "ab") as errors:
+                        errors.write(heard)
         except BlockingIOError:
             return True
         except OSError:
@@ -148,25 +142,6 @@ class Link:
         if self.connection:
             self.connection.close()
             self.connection = None
-
-
-def _spawn(directory: str, journal: int, connection: int) -> int:
-    # Copied out of the way first, in case one of them has the number that the other must get.
-    copies = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, CONNECTION_FD + 1) for fd in (journal, connection)]
-    actions = [
-        (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-        (os.POSIX_SPAWN_OPEN, 1, os.path.join(directory, ERRORS), os.O_WRONLY | os.O_CREAT, 0o600),
-        (os.POSIX_SPAWN_DUP2, 1, 2),
-        (os.POSIX_SPAWN_DUP2, copies[0], JOURNAL_FD),
-        (os.POSIX_SPAWN_DUP2, copies[1], CONNECTION_FD),
-    ]
-    package_root = os.path.abspath(__file__).rsplit(os.sep, 4)[0]
-    argv = [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, directory, *filter(os.path.isabs, sys.path), package_root]
-    try:
-        return os.posix_spawn(sys.executable, argv, os.environ, file_actions=actions, setsid=True, setsigmask=())
-    finally:
-        for fd in copies:
-            os.close(fd)
 
 
 def _connect(connection: socket.socket, directory: str) -> None:

@@ -2,6 +2,7 @@ from typing import Any
 
 import click
 
+from mulligan.backends.local.starting import dismiss_the_spare
 from mulligan.cli import options
 from mulligan.cli.driving import Style, drive_jobs, settle
 from mulligan.cli.finding import state_for
@@ -41,6 +42,8 @@ def run(
     plan = runs.plan_from(source)
     for warning in plan.warnings:
         say(warning)
+    if all(pool.backend != "local" for pool in plan.pools.values()):
+        dismiss_the_spare()
     with Ledger.create(state_for(source, state)) as ledger:
         if source.is_single_command:
             from mulligan.cli.single.driving import run_command

@@ -7,7 +7,8 @@ Linux counts this process's peak memory towards each child's, so it imports as l
 """
 
 PROTOCOL = 1
-JOURNAL_FD, CONNECTION_FD = 3, 4  # What it is started with.
+CONNECTION_FD = 3  # It is started with this, and first receives on it the descriptors of its directory and journal.
+WAKE_UP = b"\0"
 
 # The files in its directory.
 JOURNAL, SOCKET, STOP_REQUESTS, ERRORS = "journal", "socket", "stop", "errors"

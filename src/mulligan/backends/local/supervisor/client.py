@@ -6,6 +6,7 @@ import socket
 from contextlib import suppress
 from typing import Any
 
+from mulligan.backends.local.supervisor import WAKE_UP
 from mulligan.backends.local.supervisor.feed import Feed
 
 
@@ -37,7 +38,7 @@ class Client:
 
     def wake(self) -> None:
         with suppress(OSError):
-            self.connection.send(b".")
+            self.connection.send(WAKE_UP)
 
     def open_stdin(self) -> tuple[int, Feed | None]:
         """A descriptor for the caller to close, and whatever must be pumped into it."""

@@ -3,8 +3,8 @@
 import os
 from contextlib import suppress
 
-_CHUNK = 1 << 20
-_MOST_CHUNKS_LEFT = 64  # In case something that cannot be killed writes on.
+_CHUNK = 1 << 16  # What a pipe holds.
+_MOST_CHUNKS_LEFT = 1024  # In case something that cannot be killed writes on.
 
 
 class Drain:

@@ -11,9 +11,10 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from math import inf
 from typing import Any
 
-from mulligan.backends.local.supervisor import CONNECTION_FD, JOURNAL_FD, SOCKET, STOP_REQUESTS
+from mulligan.backends.local.supervisor import CONNECTION_FD, ERRORS, SOCKET, STOP_REQUESTS
 from mulligan.backends.local.supervisor.attempt import Attempt
 from mulligan.backends.local.supervisor.client import Client
 from mulligan.backends.local.supervisor.drain import Drain
@@ -21,27 +22,27 @@ from mulligan.backends.local.supervisor.launcher import AlreadyClaimedError, Lau
 from mulligan.backends.local.supervisor.room import Room
 
 _HOUSEKEEPING = 1.0
+_BRIEF = 0.01  # The start of an attempt that ends this soon is told with its end, which saves the controller a commit.
 _MOST_PASSED_OVER = 64
 _ENOUGH_FILES = 8192
 
 
 class Supervisor:
-    def __init__(self, directory: str, connection: socket.socket) -> None:
-        self._directory = directory
+    def __init__(self, directory: int, journal: int, connection: socket.socket, launcher: Launcher) -> None:
+        self._directory, self._journal, self._launcher = directory, journal, launcher
         self._clients = [Client(connection)]
         self._listener = _listen(directory)
         self._signals = _catch(signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-        self._launcher = Launcher()
         self._room = Room((0, 0))
         self._retries: deque[tuple[dict[str, Any], Client]] = deque()
         self._firsts: deque[tuple[dict[str, Any], Client]] = deque()
         self._running: dict[str, Attempt] = {}
         self._unwritten = b""
-        self._has_news = False
+        self._tell_at = inf
         self._next_housekeeping = 0.0
 
     def run(self) -> None:
-        while self._clients or self._running or self._has_news or self._retries or self._firsts:
+        while self._clients or self._running or self._unwritten or self._retries or self._firsts:
             self._wait()
             self._reap()
             self._look()
@@ -65,7 +66,7 @@ class Supervisor:
                 if drain.is_open:
                     handlers[drain.pipe] = partial(self._on_output, attempt, drain)
                     poll.register(drain.pipe, select.POLLIN)
-        until = min([self._next_housekeeping, *(attempt.next_look for attempt in self._running.values())])
+        until = min(self._next_housekeeping, self._tell_at, *(each.next_look for each in self._running.values()))
         for fd, _ in poll.poll(max(0, 1000 * (until - time.monotonic()))):
             handlers[fd]()
 
@@ -145,7 +146,7 @@ class Supervisor:
         if time.monotonic() >= self._next_housekeeping:
             self._next_housekeeping = time.monotonic() + _HOUSEKEEPING
             # From controllers that cannot reach the socket, such as those on other hosts.
-            with suppress(OSError), open(os.path.join(self._directory, STOP_REQUESTS)) as requests:
+            with suppress(OSError), open(os.open(STOP_REQUESTS, os.O_RDONLY, dir_fd=self._directory)) as requests:
                 self._cancel(requests.read().split())
         for attempt in list(self._running.values()):
             now = time.monotonic()
@@ -186,23 +187,25 @@ class Supervisor:
 
     def _record(self, event: str, key: str, **facts: object) -> None:
         self._unwritten += json.dumps({"key": key, "event": event, **facts}).encode() + b"\n"
-        self._has_news = True
+        self._tell_at = min(self._tell_at, time.monotonic() + _BRIEF * (event in ("accepted", "started")))
 
     def _flush(self) -> bool:
         """What a full disk refuses is kept, and written once there is space."""
         if self._unwritten:
             with suppress(OSError):
-                self._unwritten = self._unwritten[os.write(JOURNAL_FD, self._unwritten) :]
+                self._unwritten = self._unwritten[os.write(self._journal, self._unwritten) :]
         return not self._unwritten
 
     def _tell(self) -> None:
-        if self._has_news and self._flush():
-            self._has_news = False
+        if not self._flush():
+            self._tell_at = self._next_housekeeping
+        elif time.monotonic() >= self._tell_at:
+            self._tell_at = inf
             for client in self._clients:
                 client.wake()
 
 
-def _listen(directory: str) -> socket.socket | None:
+def _listen(directory: int) -> socket.socket | None:
     listener = socket.socket(socket.AF_UNIX)
     try:
         os.chdir(directory)  # A socket's whole path may be only about 100 bytes.
@@ -232,13 +235,20 @@ def _allow_many_files() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (_ENOUGH_FILES if hard < 0 else min(hard, _ENOUGH_FILES), hard))
 
 
-def main(directory: str) -> None:
+def main() -> None:
     # Whatever else the controller inherited, such as a pipe or cron's lock, must not be held open.
     for fd in map(int, os.listdir("/dev/fd")):
         if fd > CONNECTION_FD:
             with suppress(OSError):
                 os.close(fd)
-    os.set_inheritable(JOURNAL_FD, False)
-    os.set_inheritable(CONNECTION_FD, False)
     _allow_many_files()
-    Supervisor(directory, socket.socket(fileno=CONNECTION_FD)).run()
+    launcher, connection = Launcher(), socket.socket(fileno=CONNECTION_FD)
+    if given := socket.recv_fds(connection, 1, 2)[1]:
+        for fd in CONNECTION_FD, *given:
+            os.set_inheritable(fd, False)
+        directory, journal = given
+        errors = os.open(ERRORS, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=directory)
+        for stream in 1, 2:
+            os.dup2(errors, stream)
+        Supervisor(directory, journal, connection, launcher).run()
+    os._exit(0)  # The controller is waiting, and nothing is left to tidy.
