@@ -120,6 +120,25 @@ def test_a_script_replaces_an_inherited_command_and_editing_it_is_an_edit(projec
     assert command("one") == command("one") != command("two")
 
 
+@pytest.mark.parametrize(
+    ("newline", "encoding", "problem"),
+    [
+        ("\r\n", "utf-8", "line endings"),
+        ("\r", "utf-8", "line endings"),
+        ("\n", "utf-8-sig", "byte-order mark"),
+        ("\n", "utf-16-le", "UTF-16"),
+    ],
+)
+def test_a_script_that_no_shell_could_read_is_refused(project, refusal, newline, encoding, problem):
+    project.write("work.sh", newline.join(["#!/usr/bin/env bash", "true", ""]).encode(encoding))
+    assert problem in refusal(project.load, "jobs: {a: {script: work.sh}}")
+
+
+def test_python_reads_windows_line_endings_so_they_are_allowed(project):
+    project.write("work.py", "#!/usr/share/bin/python3\r\npass\r\n")
+    assert project.load("jobs: {a: {script: work.py}}").jobs[0].entry.command.path == "work.py"
+
+
 def test_flags_override_every_job(project):
     flags = {"resources": Resources(memory=GIB), "retries": 7, "delay": 3, "notify": "ping", "name": "today"}
     plan = project.load(FULL, **flags)

@@ -31,6 +31,7 @@ _NOT_WINDOWS_1252 = (
     rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\x80-\xff]{4}|[a-z][\x83\x87-\x8a\x8c\x8e\x9f]"
     rb"|(?:[\x81-\x9f][\x40-\xfc]){3}|[\x81\x8d\x8f\x90\x9d]"
 )
+_SHELL_SCRIPT_WITH_CR = rb"#![^\r\n]*sh\b[^\r\n]*\r"
 _SAVE = "Save the file as UTF-8."
 
 
@@ -59,6 +60,15 @@ class Folder(Struct, frozen=True):
             raise ValueError(f"{shown} cannot be read: {error.strerror}.") from None
         except UnicodeError:
             raise ValueError(f"{shown} cannot be named in this locale. Set LC_ALL=C.UTF-8.") from None
+
+    def read_script(self, name: str, limit: int) -> bytes:
+        """It is run as it is, so what `decode` forgives would fail on the node, with a baffling message."""
+        data, shown = self.read(name, limit), quoted(self.show(name))
+        if data.startswith((*_MARKS, b"#\0!\0", b"\0#\0!")):
+            raise ValueError(f"{shown} is UTF-16 or has a byte-order mark, so it cannot run. Save it as plain UTF-8.")
+        if re.match(_SHELL_SCRIPT_WITH_CR, data):
+            raise ValueError(f"{shown} has Windows or old Mac line endings, which no shell reads. Save it with LF.")
+        return data
 
 
 def at_home(name: str) -> str:

@@ -161,7 +161,7 @@ class SettingsReader:
         if "\n" in path or (" " in path and not os.path.exists(self._folder.locate(path))):
             raise node.error(f'"script" names one file, and there is no file {quoted(path)}. For a command, use "run".')
         if path not in self._scripts:
-            contents = node.parsed(lambda path: self._folder.read(path, limits.JOBS_FILE_BYTES))
+            contents = node.parsed(lambda path: self._folder.read_script(path, limits.JOBS_FILE_BYTES))
             self._scripts[path] = Script(path, sha256(contents).hexdigest())
         return self._scripts[path]
 
