@@ -50,6 +50,7 @@ _INSTEAD = {
     "after": "Put both in a jobs file, and write `needs:`",
 }
 
+FLAGS = ("tasks", "preemptible", *_SINGLES, *_LISTS)
 OPTIONS = (
     click.option("--tasks", metavar="FILE [M-N]", help="Run the command for each task of a dsub tasks file."),
     click.option(f"--{_SPAN}", hidden=True),

@@ -18,6 +18,10 @@ from mulligan.model.units import parse_duration, parse_size
 Function = TypeVar("Function", bound=Callable[..., Any])
 _COMMAND = "mulligan.command"
 _INHERITED = re.compile(r"^(?:[^\s=]*=)?/(?:dev|proc/self)/fd/[1-9][0-9]+$")
+_SECTIONS = {
+    "Sizes and retries": ("cpus", "memory", "time", "disk", "gpus", "retries", "delay", "no-learn"),
+    "From dsub": dsub.FLAGS,
+}
 
 
 class _Amount(click.ParamType):  # type: ignore[type-arg]  # Generic only in later releases of click.
@@ -32,6 +36,21 @@ class _Amount(click.ParamType):  # type: ignore[type-arg]  # Generic only in lat
         if not (amount or self._may_be_zero):
             self.fail("it must be more than zero. Leave it out for no limit.", param, ctx)
         return amount
+
+
+class Whole(click.ParamType):  # type: ignore[type-arg]
+    """Its bounds only catch slips, so unlike those of `click.IntRange` they stay out of the help."""
+
+    name = "n"
+
+    def __init__(self, least: int, most: int = 10**6) -> None:
+        self._least, self._most = least, most
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        number = click.INT.convert(value, param, ctx)
+        if not self._least <= number <= self._most:
+            self.fail(f"it must be from {self._least:,} to {self._most:,}.", param, ctx)
+        return int(number)
 
 
 SIZE, LIMIT = _Amount("size", parse_size), _Amount("duration", parse_duration)
@@ -69,8 +88,7 @@ driving = _all_of(
         "-j",
         "--jobs",
         "slots",
-        type=click.IntRange(1, 100_000),
-        metavar="N",
+        type=Whole(1, 100_000),
         help="Run N local jobs at a time, instead of packing them by CPUs and memory.",
     ),
     click.option("--once", is_flag=True, help="Do what is due now and return, leaving attempts running. For cron."),
@@ -82,13 +100,13 @@ work = _all_of(
     click.option("--each", "table", metavar="TABLE", help="Run the command once for each row; {column} is its value."),
     click.option("--key", metavar="COLUMN", help="The column that names the rows. Default: the first."),
     click.option("--name", metavar="NAME", help="The run's name. Put the date in it for recurring work."),
-    click.option("--retries", type=click.IntRange(0, 10**6), metavar="N", help="At most N retries, for any cause."),
+    click.option("--retries", type=Whole(0), help="At most N retries, for any cause."),
     click.option("--delay", type=DURATION, help="Wait this long before each retry, like 5s."),
-    click.option("--cpus", type=click.IntRange(1, 10**6), metavar="N", help="CPUs for each job."),
+    click.option("--cpus", type=Whole(1), help="CPUs for each job."),
     click.option("--memory", type=SIZE, help="Memory for a first attempt, like 4G."),
     click.option("--time", type=LIMIT, help="Time for a first attempt, like 1h30m."),
     click.option("--disk", type=SIZE, help="Disk for a first attempt, like 200G."),
-    click.option("--gpus", type=click.IntRange(1, 10**6), metavar="N", help="GPUs for each job."),
+    click.option("--gpus", type=Whole(1), help="GPUs for each job."),
     click.option("--backend", metavar="NAME", help="What runs the attempts. Default: local."),
     click.option("--image", metavar="IMAGE", help="The container image, for a backend that runs them."),
     click.option("--bundle", is_flag=True, help="Run every attempt in a snapshot of the code as it is now."),
@@ -100,6 +118,16 @@ work = _all_of(
 
 class TakesCommand(click.Command):
     """What follows `--` is the user's command, and is never parsed."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Options": [], **{title: [] for title in _SECTIONS}}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
+                flag = parameter.opts[-1].removeprefix("--")
+                sections[next((title for title, flags in _SECTIONS.items() if flag in flags), "Options")].append(row)
+        for title, rows in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(rows)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if "--" in args:

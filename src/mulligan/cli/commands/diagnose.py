@@ -16,7 +16,7 @@ _HIGHEST_SIGNAL = 64
 @click.argument("log", type=click.File("rb"), required=False)
 @click.option(
     "--exit-code",
-    type=click.IntRange(-_HIGHEST_SIGNAL, 2**32),
+    type=options.Whole(-_HIGHEST_SIGNAL, 2**32),
     metavar="N",
     help="The exit status, if known. -N is signal N.",
 )

@@ -23,7 +23,7 @@ _MOST_LOOKS_BETWEEN_PROBES = 128
 
 @click.command()
 @click.argument("job", required=False, shell_complete=job_names)
-@click.option("--attempt", "number", type=click.IntRange(1), metavar="N", help="Which attempt. Default: the last.")
+@click.option("--attempt", "number", type=options.Whole(1), help="Which attempt. Default: the last.")
 @click.option("-f", "--follow", is_flag=True, help="Keep printing, through any retries, until the job ends.")
 @options.which_run
 def logs(job: str | None, number: int | None, follow: bool, run_name: str | None, state: str | None) -> None:
