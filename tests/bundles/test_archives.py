@@ -1,6 +1,7 @@
 """What goes into an archive, and how it reaches a machine that shares no disk."""
 
 import os
+import random
 import shutil
 import subprocess
 import tarfile
@@ -9,8 +10,11 @@ import fsspec
 import pytest
 
 from mulligan.backends.registry import Schemas
-from mulligan.bundles.archives import pack
+from mulligan.bundles.archives import pack, rehearse
+from mulligan.bundles.contents import contents
+from mulligan.bundles.shelf import distinct
 from mulligan.bundles.unpacking import bundled
+from mulligan.engine.snapshots import describe
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import Bundle, Source
 from mulligan.spec import load_plan
@@ -24,6 +28,12 @@ def packed(project, tmp_path):
 def files(archive):
     with tarfile.open(archive) as tar:
         return {member.name for member in tar if not member.isdir()}
+
+
+def listed_by_git(path):
+    git = ["git", "-c", "core.excludesFile=/dev/null", "-C", path]
+    subprocess.run([*git, "init", "-q"], check=True)
+    return set(subprocess.check_output([*git, "ls-files", "-zo", "--exclude-standard"], text=True).split("\0")[:-1])
 
 
 def test_it_leaves_out_what_git_does(project, packed):
@@ -44,13 +54,85 @@ def test_it_leaves_out_what_git_does(project, packed):
         "app/build/y",
     ]:
         project.write(name)
-    git = ["git", "-c", "core.excludesFile=/dev/null", "-C", project.path]
-    subprocess.run([*git, "init", "-q"], check=True)
     project.write(".git/info/exclude", "c")
-    listed = set(subprocess.check_output([*git, "ls-files", "-zo", "--exclude-standard"], text=True).split("\0")[:-1])
+    listed = listed_by_git(project.path)
     assert files(packed()) == listed
     assert files(packed(root="app")) == {name.removeprefix("app/") for name in listed if name.startswith("app/")}
     assert files(packed(root="build")) == {"x"}
+
+
+GLOBS = r"""
+    * ** *** */ **/ ? a a/ /a a/* a/** a/**/ a/**/b **/b */b a** *.log ./a a//b / [ a\ \#x \!y \[z] é ?? #x
+    [z] [a-b] [!a] [^a-c] [z-a] [[:alpha:]] [[:nope:]] []a] [a\-c] a[/]b ! !a !a/ !b !a/b !*/ !a/* !*.log
+"""
+PATTERNS = [*GLOBS.split(), "b c", r"b\ c", "a  ", " a", "a\r"]
+
+
+def test_every_kind_of_pattern_means_what_it_does_to_git(project):
+    lines = random.Random(0)
+    cases = [["a/", "!b"], *([one] for one in PATTERNS), *(lines.sample(PATTERNS, 3) for _ in range(60))]
+    for number, case in enumerate(cases):
+        for name in ["a/b/a", "a/a.log", "a/a/b/é", "b/a/z", "b/b", "b c", "#x", "!y", "[z]"]:
+            project.write(f"{number}/{name}")
+        (project.path / f"{number}/.gitignore").write_bytes(os.fsencode("\n".join([*case, ""])))
+    listed = listed_by_git(project.path)
+    differences = listed ^ {one.name for one in contents(Bundle(), str(project.path)) if not one.is_directory}
+    assert [(cases[int(name.partition("/")[0])], name) for name in differences] == []
+
+
+def test_an_inner_repository_and_a_worktree_have_their_own_ignores(project, packed):
+    project.write(".gitignore", "*.json")
+    project.write("inner/.git", "gitdir: ../.git/worktrees/inner\n")
+    project.write(".git/worktrees/inner/commondir", "../..\n")
+    project.write(".git/info/exclude", "secret")
+    for name in ["a.json", "inner/b.json", "inner/secret", "conda/conda-meta/history"]:
+        project.write(name)
+    assert files(packed()) == {".gitignore", "inner/b.json"}
+
+
+@pytest.mark.parametrize("extra", ["shared", "shared/lib.py"])
+def test_an_extra_replaces_a_link_to_a_directory(project, packed, extra):
+    project.write("../outside/lib.py")
+    (project.path / "shared").symlink_to("../outside")
+    (project.path / "top").symlink_to(project.path)
+    with tarfile.open(packed(extra=(extra,))) as tar:
+        assert {one.name: one.linkname for one in tar if not one.isdir()} == {"shared/lib.py": "", "top": "."}
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"extra": ("../outside/data",)}, 'would both be at "data"'),
+        ({"extra": ("data/x",), "link": ("data",)}, 'both "extra" and "link"'),
+        ({"link": ("shared/out/",)}, 'name it in place of "shared/out/"'),
+    ],
+)
+def test_two_things_cannot_have_one_place(project, packed, keys, message):
+    project.write("data/x")
+    project.write("../outside/data")
+    (project.path / "shared").symlink_to("../outside")
+    with pytest.raises(InputError, match=message):
+        packed(**keys)
+
+
+def test_files_that_change_while_they_are_packed(project, packed, monkeypatch):
+    first, second, add = project.write("a", "text"), project.write("b"), tarfile.TarFile.addfile
+    monkeypatch.setattr(tarfile.TarFile, "addfile", lambda *given: second.unlink(missing_ok=True) or add(*given))
+    assert files(packed()) == {"a"}
+    monkeypatch.setattr(tarfile.TarFile, "addfile", lambda *given: first.write_text("") or add(*given))
+    with pytest.raises(InputError, match="a shrank while"):
+        packed()
+
+
+def test_a_check_describes_each_archive_once_and_refuses_what_a_run_would(project):
+    project.write("shelf/old.tar.gz")
+    project.jobs({"a": {"run": "true"}, "b": {"run": "true", "bundle": {"install": "true"}}}, bundle={"store": "shelf"})
+    [line] = describe(load_plan(Source(str(project.path), "jobs.yaml"), Schemas()))
+    assert line.startswith("Bundle of .: 1 file,")
+    (project.path / "weights").write_bytes(os.urandom(100_000))
+    [bundle] = distinct([Bundle(travels=True), Bundle()])
+    with pytest.raises(InputError, match='Give it a "store"'):
+        rehearse(bundle, str(project.path))
 
 
 def test_excludes_extras_and_links(project, packed, tmp_path):
@@ -145,6 +227,7 @@ def test_what_fetch_brings_is_checked(elsewhere):
         ({"exlude": "x"}, {}, 'Did you mean "exclude"'),
         ({"extra": "absent"}, {}, "does not exist"),
         ({"link": "../x"}, {}, "not inside the bundle"),
+        ({"link": ["out/logs/", "out/"]}, {}, '"out/logs/" is already linked'),
         ({"fetch": "cat x"}, {}, 'Add "store"'),
         (True, {"outputs": "out/x"}, 'Name "out/" under'),
         ("sub", {"run": None, "script": "jobs.yaml"}, "outside the bundle"),

@@ -6,7 +6,7 @@ import os
 import tarfile
 from collections.abc import Sequence
 from contextlib import suppress
-from tempfile import mkstemp
+from tempfile import TemporaryFile, mkstemp
 from typing import IO
 
 from mulligan.bundles.contents import Member, contents, largest, unreadable
@@ -22,18 +22,32 @@ _YEAR_2000 = 946684800  # Tools that build wheels refuse dates before 1980.
 
 def pack(bundle: Bundle, directory: str, into: str, state: str | None = None) -> str:
     """Returns the path of the archive, which is named after its SHA-256."""
-    store = store_of(bundle, directory)
-    members = contents(bundle, directory, [path for path in (into, state, store) if path])
+    members = contents(bundle, directory, [into, state] if state else [into])
     archive = _write(members, into)
-    if store:
+    if store := store_of(bundle, directory):
         _upload(archive, store)
-    elif bundle.travels and (size := os.path.getsize(archive)) > LARGEST_INLINE:
+    elif bundle.travels:
+        _check_inline(os.path.getsize(archive), members)
+    return archive
+
+
+def rehearse(bundle: Bundle, directory: str) -> list[Member]:
+    """Refuses what `pack` would, but keeps and uploads nothing."""
+    members = contents(bundle, directory)
+    if bundle.travels and not bundle.store:
+        with TemporaryFile() as file:
+            _compress(members, file)
+            _check_inline(file.tell(), members)
+    return members
+
+
+def _check_inline(size: int, members: Sequence[Member]) -> None:
+    if size > LARGEST_INLINE:
         raise InputError(
             f"The bundle packs to {format_size(size)}, and only {format_size(LARGEST_INLINE)} can be sent with an "
             f'attempt. Give it a "store" that its machines can read, or "exclude" more. '
             f"The largest are {largest(members)}."
         )
-    return archive
 
 
 def _write(members: Sequence[Member], into: str) -> str:
@@ -64,18 +78,26 @@ def _compress(members: Sequence[Member], file: IO[bytes]) -> None:
 def _add(tar: tarfile.TarFile, member: Member) -> None:
     header = tarfile.TarInfo(member.name)
     header.mtime, header.mode = _YEAR_2000, 0o755
-    if member.link or member.name.endswith("/"):
+    if member.link or member.is_directory:
         header.type, header.linkname = tarfile.SYMTYPE if member.link else tarfile.DIRTYPE, member.link or ""
         tar.addfile(header)
         return
     try:
         file = open(member.path, "rb")  # noqa: SIM115  # A full disk below is not this file's fault.
+    except FileNotFoundError:
+        return  # An editor or a live job has just removed it.
     except OSError as error:
         raise unreadable(error) from None
     with file:
         status = os.fstat(file.fileno())
         header.size, header.mode = status.st_size, 0o755 if status.st_mode & 0o100 else 0o644
-        tar.addfile(header, file)
+        try:
+            tar.addfile(header, file)
+        except OSError as error:
+            if error.errno:
+                raise
+            problem = f"{member.path} shrank while it was being bundled."  # Only tarfile's own has no number.
+            raise InputError(printable(f'{problem} Try again, or put it under "link" or "exclude".')) from None
 
 
 def _upload(archive: str, store: str) -> None:

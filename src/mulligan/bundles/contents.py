@@ -2,18 +2,21 @@
 
 import os
 from collections.abc import Collection, Iterator, Sequence
-from itertools import pairwise
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
 
 from msgspec import Struct
-from pathspec import GitIgnoreSpec
 
-from mulligan.bundles.places import root_of
+from mulligan.bundles.ignoring import Patterns, inherited, is_ignored, within
+from mulligan.bundles.places import root_of, store_of
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import Bundle
 from mulligan.model.text import printable
 from mulligan.model.units import GIB, format_size
 
 _NEVER = frozenset({".git", ".hg", ".mulligan", "__pycache__"})
+_ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")  # They would not work anywhere else.
 _LARGEST = GIB
 
 
@@ -23,28 +26,55 @@ class Member(Struct, frozen=True):
     size: int = 0
     link: str | None = None  # Only a link to a directory stays a link.
 
+    @property
+    def place(self) -> str:
+        return self.name.rstrip("/")
 
-class _Patterns(Struct, frozen=True):
-    base: str
-    spec: GitIgnoreSpec
-
-    def ignore(self, path: str, is_directory: bool) -> bool | None:
-        """None if no pattern speaks of it."""
-        return self.spec.check_file(path[len(self.base) :].lstrip("/") + "/" * is_directory).include
+    @property
+    def is_directory(self) -> bool:
+        return self.name.endswith("/")
 
 
 def contents(bundle: Bundle, directory: str, skipped: Collection[str] = ()) -> list[Member]:
     """In a fixed order. `skipped` are mulligan's own directories."""
-    root = os.path.realpath(root_of(bundle, directory))
+    root, store = os.path.realpath(root_of(bundle, directory)), store_of(bundle, directory)
     links = [os.path.join(root, os.path.normpath(link)) for link in bundle.link]
-    walker = _Walker(root, bundle.exclude, {*map(os.path.realpath, skipped), *links})
+    walker = _Walker(root, bundle.exclude, {*map(os.path.realpath, [*skipped, *filter(None, [store])]), *links})
     try:
-        members = {member.name: member for member in walker.inside(root, "", _inherited(root))}
+        members = {member.place: member for member in walker.inside(root, "", inherited(root))}
         for extra in bundle.extra:
-            members |= {member.name: member for member in walker.extra(os.path.join(directory, extra))}
+            for member in walker.extra(os.path.join(directory, extra)):
+                _add_extra(members, member)
     except OSError as error:
         raise unreadable(error) from None
-    return _checked([members[name] for name in sorted(members)], root)
+    for link in bundle.link:
+        _check_link(link, members)
+    return _checked(sorted(members.values(), key=lambda member: member.name), root)
+
+
+def _add_extra(members: dict[str, Member], extra: Member) -> None:
+    """It takes the place of a link, through which unpacking would write to the live files."""
+    for place in [*_parents(extra.place), extra.place]:
+        there, needs_directory = members.get(place), extra.is_directory or place != extra.place
+        if there is None or (there.is_directory and needs_directory):
+            continue
+        if not there.link and os.path.realpath(there.path) != os.path.realpath(extra.path):
+            clash = f'{there.path} and {extra.path} would both be at "{place}" in the bundle.'
+            raise InputError(printable(f'{clash} Put the first under "exclude", or rename one.'))
+        del members[place]
+    members[extra.place] = extra
+
+
+def _check_link(link: str, members: dict[str, Member]) -> None:
+    place = link.rstrip("/")
+    if above := next((name for name in _parents(place) if name in members and not members[name].is_directory), None):
+        raise InputError(printable(f'"{above}" is not a real directory. Under "link", name it in place of "{link}".'))
+    if inside := next((name for name in members if f"{name}/".startswith(f"{place}/")), None):
+        raise InputError(printable(f'"{inside}" is under both "extra" and "link". Remove it from one of them.'))
+
+
+def _parents(place: str) -> list[str]:
+    return list(accumulate(place.split("/")[:-1], os.path.join))
 
 
 def unreadable(error: OSError) -> InputError:
@@ -76,24 +106,27 @@ def _checked(members: list[Member], root: str) -> list[Member]:
 class _Walker:
     def __init__(self, root: str, exclude: Sequence[str], skipped: Collection[str]) -> None:
         self._root, self._skipped = root, skipped
-        self._exclude = _patterns(root, exclude, '"exclude"')
+        self._exclude = Patterns(root, map(os.fsencode, exclude))
 
-    def inside(self, path: str, name: str, ignores: Sequence[_Patterns]) -> Iterator[Member]:
-        ignores = [*ignores, *_read(path, ".gitignore")]
+    def inside(self, path: str, name: str, ignores: Sequence[Patterns]) -> Iterator[Member]:
+        ignores = within(path, ignores)
         with os.scandir(path) as scan:
             entries = list(scan)
         for entry in entries:
             inner = os.path.join(name, entry.name)
             if not self._is_left_out(entry, inner, ignores):
-                yield from self._members(entry.path, inner, ignores)
+                with suppress(FileNotFoundError):  # An editor or a live job has just removed it.
+                    yield from self._members(entry.path, inner, ignores)
 
     def extra(self, written: str) -> Iterator[Member]:
         """It keeps its place if it is under the root, and otherwise goes to the top."""
-        parent, base = os.path.split(os.path.abspath(written))
-        name = os.path.relpath(os.path.join(os.path.realpath(parent), base), self._root)
-        return self._members(os.path.realpath(written), base if name.split("/")[0] == ".." else name, ())
+        path = Path(os.path.abspath(written))
+        top = next((top for top in (*reversed(path.parents), path) if str(top.resolve()) == self._root), path.parent)
+        if top == path:
+            return self.inside(self._root, "", ())
+        return self._members(str(path.resolve()), str(path.relative_to(top)), ())
 
-    def _members(self, path: str, name: str, ignores: Sequence[_Patterns]) -> Iterator[Member]:
+    def _members(self, path: str, name: str, ignores: Sequence[Patterns]) -> Iterator[Member]:
         if os.path.isfile(path):
             yield Member(name, path, os.path.getsize(path))
         elif os.path.islink(path):
@@ -104,49 +137,13 @@ class _Walker:
 
     def _target(self, link: str) -> str:
         target = os.path.realpath(link)
-        return os.path.relpath(target, os.path.dirname(link)) if target.startswith(f"{self._root}/") else target
+        return os.path.relpath(target, os.path.dirname(link)) if f"{target}/".startswith(f"{self._root}/") else target
 
-    def _is_left_out(self, entry: os.DirEntry[str], name: str, ignores: Sequence[_Patterns]) -> bool:
+    def _is_left_out(self, entry: os.DirEntry[str], name: str, ignores: Sequence[Patterns]) -> bool:
         is_directory = entry.is_dir(follow_symlinks=False)
         if entry.name in _NEVER or entry.path in self._skipped:
             return True
-        if is_directory and os.path.exists(f"{entry.path}/pyvenv.cfg"):  # It would not work anywhere else.
+        if is_directory and any(os.path.exists(f"{entry.path}/{mark}") for mark in _ENVIRONMENTS):
             return True
         by_user = self._exclude.ignore(f"{self._root}/{name}", is_directory)
-        return _is_ignored(entry.path, is_directory, ignores) if by_user is None else by_user
-
-
-def _is_ignored(path: str, is_directory: bool, ignores: Sequence[_Patterns]) -> bool:
-    """The nearest file that speaks of it decides."""
-    answers = (patterns.ignore(path, is_directory) for patterns in reversed(ignores))
-    return next((answer for answer in answers if answer is not None), False)
-
-
-def _inherited(root: str) -> list[_Patterns]:
-    """What the enclosing repository ignores, unless that is the root itself."""
-    chain = [root]
-    while not os.path.exists(f"{chain[0]}/.git"):
-        if chain[0] == "/":
-            return []
-        chain.insert(0, os.path.dirname(chain[0]))
-    ignores = _read(chain[0], ".git/info/exclude")
-    for parent, child in pairwise(chain):
-        ignores += _read(parent, ".gitignore")
-        if _is_ignored(child, True, ignores):
-            return []
-    return ignores
-
-
-def _read(base: str, name: str) -> list[_Patterns]:
-    path = os.path.join(base, name)
-    if not os.path.isfile(path):
-        return []
-    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-        return [_patterns(base, file.read().splitlines(), path)]
-
-
-def _patterns(base: str, lines: Sequence[str], origin: str) -> _Patterns:
-    try:
-        return _Patterns(base, GitIgnoreSpec.from_lines(lines))
-    except ValueError as error:
-        raise InputError(printable(f"{origin} has a pattern that cannot be read ({error}). Correct it.")) from None
+        return is_ignored(entry.path, is_directory, ignores) if by_user is None else by_user

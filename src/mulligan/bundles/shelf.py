@@ -16,7 +16,7 @@ class Shelf:
 
     def pack(self, bundles: Iterable[Bundle], directory: str) -> dict[Bundle, str]:
         """No attempt gets these until they are pinned."""
-        if not (bundles := list(bundles)):
+        if not (bundles := distinct(bundles)):
             return {}
         from mulligan.bundles.archives import pack
 
@@ -44,6 +44,11 @@ class Shelf:
 
     def _link(self, bundle: Bundle) -> str:
         return os.path.join(self._directory, _key(bundle))
+
+
+def distinct(bundles: Iterable[Bundle]) -> list[Bundle]:
+    """One for each archive. If any that share it has to travel, so has the one that stands for them."""
+    return list({_key(bundle): bundle for bundle in sorted(bundles, key=lambda bundle: bundle.travels)}.values())
 
 
 def _key(bundle: Bundle) -> str:

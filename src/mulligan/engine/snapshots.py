@@ -1,6 +1,6 @@
 """When a run's code is snapshotted: as it starts, when a bundle is new to it, and on `retry`."""
 
-from mulligan.bundles.shelf import Shelf
+from mulligan.bundles.shelf import Shelf, distinct
 from mulligan.ledger.book import Book
 from mulligan.model.jobs import Bundle, Plan
 from mulligan.model.text import plural
@@ -23,13 +23,14 @@ def complete(book: Book, plan: Plan) -> None:
 
 
 def describe(plan: Plan) -> list[str]:
-    return [_described(bundle, plan.directory) for bundle in _bundles(plan)]
+    return list(dict.fromkeys(_described(bundle, plan.directory) for bundle in distinct(_bundles(plan))))
 
 
 def _described(bundle: Bundle, directory: str) -> str:
-    from mulligan.bundles.contents import contents, largest
+    from mulligan.bundles.archives import rehearse
+    from mulligan.bundles.contents import largest
 
-    files = [member for member in contents(bundle, directory) if not member.name.endswith("/")]
+    files = [member for member in rehearse(bundle, directory) if not member.is_directory]
     size = format_size(sum(file.size for file in files))
     return f"Bundle of {bundle.root}: {plural(len(files), 'file')}, {size}. The largest are {largest(files)}"
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from itertools import permutations
 from typing import Any
 
 from msgspec.structs import replace
@@ -24,7 +25,7 @@ def read_bundle(node: Node, folder: Folder) -> Bundle | None:
         "root": lambda node: _root(node, folder),
         "exclude": lambda node: tuple(item.filled() for item in node.items()),
         "extra": lambda node: tuple(_existing(item, folder) for item in node.items()),
-        "link": lambda node: tuple(dict.fromkeys(map(_link, node.items()))),
+        "link": _links,
         "install": Node.filled,
         "store": Node.filled,
         "fetch": Node.filled,
@@ -54,7 +55,11 @@ def with_bundle(entry: Entry, bundle: Bundle, node: Node, folder: Folder) -> Ent
 
 
 def _is_linked(place: str, bundle: Bundle) -> bool:
-    return any(f"{place}/".startswith(f"{link.rstrip('/')}/") for link in bundle.link)
+    return any(_is_under(place, link) for link in bundle.link)
+
+
+def _is_under(place: str, link: str) -> bool:
+    return f"{place}/".startswith(f"{link.rstrip('/')}/")
 
 
 def _root(node: Node, folder: Folder) -> str:
@@ -69,6 +74,15 @@ def _existing(node: Node, folder: Folder) -> str:
     if not os.path.exists(folder.locate(node.filled())):
         raise node.error(f'{quoted(folder.show(node.text()))} does not exist. Correct it, or remove it from "extra".')
     return at_home(node.text())
+
+
+def _links(node: Node) -> tuple[str, ...]:
+    """One inside another would be made through the outer one, among the live files."""
+    links = tuple(dict.fromkeys(map(_link, node.items())))
+    for inner, outer in permutations(links, 2):
+        if _is_under(inner, outer):
+            raise node.error(f'{quoted(inner)} is already linked, as part of {quoted(outer)}. Remove it from "link".')
+    return links
 
 
 def _link(node: Node) -> str:
