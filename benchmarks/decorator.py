@@ -71,7 +71,8 @@ def main(count):
     print(f"{'':15}{'call, us':>10}{'await, us':>11}{'import and apply, ms':>22}{'with a first call, ms':>23}")
     for name, (call, wait, start, first) in medians.items():
         print(f"{name:15}{call * 1e6:10.2f}{wait * 1e6:11.2f}{start * 1e3:22.1f}{first * 1e3:23.1f}")
-    call, wait, start = (max(medians[n][i] for n in OURS) / min(medians[n][i] for n in PEERS) for i in range(3))
+    call, wait, *starts = (max(medians[n][i] for n in OURS) / min(medians[n][i] for n in PEERS) for i in range(4))
+    start = max(starts)
     print(f"Of the best peer's cost: call {call:.2f} and await {wait:.2f} (target 0.2), import {start:.2f} (target 1)")
     return max(call, wait) >= 0.2 or start >= 1
 

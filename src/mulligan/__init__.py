@@ -31,13 +31,11 @@ if TYPE_CHECKING:
     from mulligan.api.diagnosing import diagnose
     from mulligan.api.job import Job
     from mulligan.api.policies import Policy, Rule
-    from mulligan.api.results import AttemptResult, JobResult, RunResult
+    from mulligan.api.results import AttemptResult, Diagnosis, JobResult, Resources, RunResult
     from mulligan.api.runs import run
     from mulligan.api.waits import no_waits
     from mulligan.model.causes import Cause
     from mulligan.model.errors import MulliganError
-    from mulligan.model.evidence import Diagnosis
-    from mulligan.model.resources import Resources
 else:
     _MODULES = {
         "api.blocks": ("Attempt", "attempts"),
@@ -45,13 +43,11 @@ else:
         "api.diagnosing": ("diagnose",),
         "api.job": ("Job",),
         "api.policies": ("Policy", "Rule"),
-        "api.results": ("AttemptResult", "JobResult", "RunResult"),
+        "api.results": ("AttemptResult", "Diagnosis", "JobResult", "Resources", "RunResult"),
         "api.runs": ("run",),
         "api.waits": ("no_waits",),
         "model.causes": ("Cause",),
         "model.errors": ("MulliganError",),
-        "model.evidence": ("Diagnosis",),
-        "model.resources": ("Resources",),
     }
 
     def __getattr__(name):

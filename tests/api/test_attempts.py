@@ -42,6 +42,11 @@ def test_growth_moves_to_a_pool_that_fits_and_stops_at_the_largest():
         seen([MemoryError(), MemoryError()], **options)
 
 
+def test_a_size_that_was_reached_can_start_the_next_block():
+    reached = seen([MemoryError()], resources={"memory": "4G"})[-1].resources
+    assert seen([], resources=reached)[0].resources == mulligan.Resources(memory=8 * GIB)
+
+
 def test_launches_on_a_pool_are_staggered(waits):
     for _ in range(3):
         seen([], pools={"staggered": {"launch_interval": "1h"}})

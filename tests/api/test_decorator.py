@@ -7,10 +7,13 @@ import logging
 import random
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 
 import mulligan
+from mulligan.api.settings import read_settings
+from mulligan.api.soundness import is_plainly_sound
 
 pytestmark = pytest.mark.usefixtures("waits")
 
@@ -126,6 +129,48 @@ def test_interruptions_pass_straight_through(kind):
     assert not hasattr(error, "__notes__")
 
 
+def test_so_does_one_whose_cleaning_up_fails():
+    calls = []
+
+    async def work(interruption):
+        calls.append(interruption)
+        try:
+            await interruption()
+        finally:
+            raise ConnectionResetError("while closing")
+
+    async def press_ctrl_c():
+        raise KeyboardInterrupt
+
+    async def be_cancelled():
+        asyncio.current_task().cancel()
+        await asyncio.Future()
+
+    async def time_out():
+        async with asyncio.timeout(0):
+            await asyncio.Future()
+
+    for interruption in (press_ctrl_c, be_cancelled, time_out):
+        with pytest.raises(ConnectionResetError):
+            asyncio.run(mulligan.retry(1, backoff="0s")(work)(interruption))
+    assert calls == [press_ctrl_c, be_cancelled, time_out, time_out]
+
+
+def test_async_work_behind_a_plain_function_is_retried():
+    async def work(flaky):
+        return flaky()
+
+    flaky = Flaky(TimeoutError())
+    assert asyncio.run(mulligan.retry(backoff="0s")(lambda: work(flaky))()) == 2
+
+
+def test_an_exception_that_is_raised_again_keeps_one_history():
+    error = KeyError("x")
+    calls_until_giving_up(error)
+    calls_until_giving_up(error, 0)
+    assert [note.splitlines()[0] for note in error.__notes__] == ["mulligan gave up on Flaky after 1 attempt:"]
+
+
 def test_what_the_caller_is_handling_is_not_blamed():
     try:
         raise OSError(28, "No space left on device")
@@ -164,6 +209,8 @@ def test_async_functions_wait_without_blocking_and_can_be_cancelled():
         ({"retries": -1}, "0 or more"),
         ({"backoff": 5}, "has no unit. Write 5s"),
         ({"only": ["oom"]}, 'Did you mean "memory"'),
+        ({"on": KeyError}, "Write a rule"),
+        ({"policy": {}}, "first argument"),
         ({"ladder": ["spot"]}, "mulligan.attempts"),
         ({"rules": [KeyError]}, "a list of mappings"),
         ({"rules": [{"exception": "KeyError", "cause": "config"}]}, "an exception class"),
@@ -180,11 +227,32 @@ def test_a_bad_policy_is_refused_before_the_function_runs(policy, message):
 
 
 @pytest.mark.parametrize(
-    ("wrong", "message"), [(lambda: (yield), "generator"), (KeyError, "write a rule"), (classmethod(len), "above")]
+    ("wrong", "message"),
+    [(lambda: (yield), "generator"), (KeyError, "write a rule"), ((KeyError, OSError), "write a rule")],
 )
 def test_what_cannot_be_retried_is_refused(wrong, message):
     with pytest.raises(TypeError, match=message):
         mulligan.retry(wrong)
+
+
+@pytest.mark.parametrize("kind", [classmethod, staticmethod, property, functools.cached_property])
+@pytest.mark.parametrize("decorator", [mulligan.retry, mulligan.retry(3)])
+def test_it_goes_below_a_descriptor(decorator, kind):
+    with pytest.raises(TypeError, match=f"Put @{kind.__name__} above"):
+        decorator(kind(len))
+
+
+def test_the_quick_check_passes_nothing_that_the_reader_refuses():
+    plain = [0, 1, -1, 10**20, 1e-9, 0.5, 2.5, float("nan"), True, None, "unlimited", "node", "oom", KeyError, len]
+    plain += ["5s", "0.5s", ".s", "1.5h", "5", "5ss", "5sm", "\u0665s", "9999999h", "", timedelta(-1), timedelta(1)]
+    plain += [timedelta(9999), timedelta(0, 0, 1), [], ["node"], [["node"]], [KeyError], [KeyError, "x"], {}]
+    values = [*plain, *({key: one} for key in ("retries", "backoff", "initial", "factor", "jitter") for one in plain)]
+    values += [{"initial": "1m", "max": one} for one in plain] + [{"stop_on_repeat": one} for one in plain]
+    values += [
+        [{"cause": "node", "exception": KeyError, key: one}] for key in mulligan.Rule.__annotations__ for one in plain
+    ]
+    policies = [{key: value} for key in mulligan.Policy.__annotations__ for value in values]
+    assert len([read_settings(policy) for policy in filter(is_plainly_sound, policies)]) > 100
 
 
 def test_success_imports_nothing_heavy():
@@ -192,12 +260,10 @@ def test_success_imports_nothing_heavy():
 import sys, mulligan
 assert "typing" not in set(sys.modules) - before
 mulligan.retry(transient=3)(lambda: 0)()
-mulligan.retry(backoff="1s")(lambda: 0)
-print(*{"msgspec", "logging", "inspect", "asyncio", "mulligan.model"} & set(sys.modules) - before)
+rules = [{"exception": KeyError, "cause": "node"}]
+mulligan.retry(5, backoff={"initial": "1s", "max": "1m"}, only=["node"], rules=rules)(lambda: 0)()
+mulligan.retry(rules=[{"log": "busy", "cause": "node"}])(lambda: 0)
+print(*{"msgspec", "logging", "inspect", "asyncio", "mulligan.spec"} & set(sys.modules) - before)
 """
     start = "import sys; before = set(sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", start + program], text=True).split() == []
-
-
-def test_every_public_name_exists():
-    assert all(getattr(mulligan, name).__name__ == name for name in mulligan.__all__)

@@ -26,6 +26,11 @@ def raised(code):
         ("class Oops(ConnectionError): pass\nraise Oops('hm')", "transient"),
         ("raise RuntimeError('the upload failed') from ConnectionResetError()", "transient"),
         ("try: raise ConnectionResetError\nexcept OSError: raise KeyError('x') from None", "error"),
+        ("try: import no_such_module\nexcept ImportError: raise TimeoutError('timed out')", "transient"),
+        ("try: import no_such_module\nexcept ImportError: raise RuntimeError('no luck')", "config"),
+        ("e = ValueError(); e.response = {'ResponseMetadata': {'HTTPStatusCode': 503}}; raise e", "transient"),
+        ("class ClientPayloadError(Exception): pass\nraise ClientPayloadError", "transient"),
+        ("e = KeyError(); e.__notes__ = 5; raise e", "error"),
         ("raise ExceptionGroup('workers', [TimeoutError()])", "transient"),
         ("e = ValueError('no'); e.response = types.SimpleNamespace(status_code=503); raise e", "transient"),
         ("a, b = KeyError(1), KeyError(2); a.__cause__ = b; raise b from a", "error"),
@@ -43,11 +48,14 @@ def test_exceptions(code, cause):
     assert mulligan.diagnose(raised(code)).cause == cause
 
 
-def test_logs(tmp_path):
+def test_logs(tmp_path, caplog):
     text = "step 3\njava.lang.OutOfMemoryError: Java heap space\n"
     (tmp_path / "log").write_text(text)
     assert {mulligan.diagnose(log).cause for log in (text, text.encode(), tmp_path / "log")} == {mulligan.Cause.MEMORY}
     assert mulligan.diagnose("", exit_code=-9).cause == "memory"
+    assert not caplog.text
+    mulligan.diagnose(str(tmp_path / "log"))
+    assert "give a Path" in caplog.text
     with pytest.raises(TypeError, match="not NoneType"):
         mulligan.diagnose(None)
 

@@ -1,8 +1,10 @@
 import argparse
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import Literal
 
 import pytest
 from absl import flags
@@ -53,6 +55,53 @@ def test_hooks_follow_each_failure_and_the_last():
     assert job.events == ["execute 1", "cleanup 1", "execute 2", "cleanup 2", "gave up 'x'"]
 
 
+def test_tries_is_the_most_whatever_the_policy_adds():
+    with pytest.raises(KeyError, match="after 2 attempts"):
+        Scripted(tries=2, failures=9, policy={"error": 5}).run()
+
+
+def test_an_interrupt_stops_the_whole_command_and_then_cleans_up(project):
+    program = """
+import mulligan, psutil
+class Job(mulligan.Job):
+    def cleanup(self):
+        pid = int(open("pid").read())
+        print(psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie")
+    def on_give_up(self, error): print("gave up")
+Job(name="a", command="sleep 60 & echo $! > pid; echo started; wait").run()
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", program], cwd=project.path, env=project.env, **pipes) as job:
+        assert job.stdout.readline() == "started\n"
+        job.send_signal(signal.SIGINT)
+        output, errors = job.communicate()
+    assert (output, errors.splitlines()[-1]) == ("False\n", "KeyboardInterrupt")
+
+
+def test_a_subclass_keeps_its_own_names_and_types():
+    class Own(Scripted):
+        client: "OnlyForTheTypeChecker | None" = None  # noqa: F821
+        mode: Literal["fast", 2] = "fast"
+        tags: list[str]
+
+        def execute(self):
+            self._settings = self._command = self._attempt = self._check = None
+            return super().execute()
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--name", default="mine")
+    parser.add_argument("--tags", nargs="+")
+    Own.add_flags(parser)
+    job = Own.from_flags(parser.parse_args(["--tags", "a", "--mode=2", "--failures=1"]))
+    assert (job.name, job.tags, job.mode, job.run()) == ("mine", ["a"], 2, "done")
+    with pytest.raises(mulligan.MulliganError, match='--mode must be "fast" or "2"'):
+        Own.from_flags(parser.parse_args(["--mode=slow"]))
+    with pytest.raises(mulligan.MulliganError, match=r'needs "tags"\. Give a keyword'):
+        Own()
+    with pytest.raises(mulligan.MulliganError, match='cannot have a field "script"'):
+        type("Clash", (Own,), {"__annotations__": {"script": str}})
+
+
 def test_fixed_and_exponential_intervals(waits):
     Scripted(tries="unlimited", failures=30, interval="10s").run()
     assert waits == [10] * 30
@@ -68,6 +117,8 @@ def test_fixed_and_exponential_intervals(waits):
         ({"zoen": "a"}, 'Did you mean "zone"'),
         ({"tries": -1}, '"tries" must be "unlimited" or a whole number'),
         ({"interval": 30}, "interval: .* has no unit"),
+        ({"interval": "5m", "max_interval": "1m"}, 'longer than "max_interval"'),
+        ({"policy": 3}, 'give "tries"'),
         ({"bundle": "absent"}, "no directory"),
     ],
 )
@@ -113,7 +164,7 @@ def test_its_script_carries_the_bundle_to_another_machine(here, tmp_path):
             )
 
     here.write("note", "hello")
-    assert Remote(name="a", command="cat note", bundle=True).run() == b"hello"
+    assert Remote(name="a", command="cat note", bundle={}).run() == b"hello"
 
 
 def test_the_training_example(project):

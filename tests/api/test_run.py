@@ -24,7 +24,8 @@ def test_a_mapping_gives_typed_results_and_continues(here, caplog):
     [attempt] = result.jobs["typo"].attempts
     assert (attempt.cause, attempt.exit_code, attempt.resources.time) == (mulligan.Cause.CONFIG, 127, 60)
     assert attempt.started <= attempt.ended
-    assert "nope" in Path(attempt.log).read_text()
+    assert "nope" in attempt.log.read_text()
+    assert mulligan.diagnose(attempt.log, exit_code=127).fingerprint == attempt.fingerprint
     assert mulligan.run(jobs) == result
     assert "had already finished" in caplog.text
     assert len(here.lines("ran")) == 4

@@ -1,20 +1,23 @@
 """`mulligan.attempts`: retrying a block of code."""
 
+import os
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self, Unpack
 
+from msgspec.structs import asdict
+
 from mulligan.api import waits
 from mulligan.api.policies import Count, Policy, combined
+from mulligan.api.results import Resources
 from mulligan.api.settings import PoolsByName, Steps, read_ladder, read_settings, read_size
 from mulligan.api.tries import Tries
 from mulligan.model.causes import Cause
-from mulligan.model.resources import Resources
 
 
 class Attempt:
-    """One try of a block. `with attempt:` swallows an exception only if another attempt will follow."""
+    """One try of a block, made by mulligan. `with attempt:` swallows an exception only if another will follow."""
 
     number: int  # From 1.
     pool: str
@@ -22,8 +25,8 @@ class Attempt:
     resources: Resources
     last_cause: Cause | None
 
-    def __init__(self, tries: Tries) -> None:
-        self.number, self.resources = tries.number, tries.placement.resources
+    def __init__(self, tries: Tries, /) -> None:
+        self.number, self.resources = tries.number, Resources(**asdict(tries.placement.resources))
         self.pool, self.spot = tries.placement.pool.name, tries.placement.pool.spot
         self.last_cause = tries.diagnosis.cause if tries.diagnosis else None
         self._tries = tries
@@ -78,7 +81,7 @@ def attempts(
     name: str | None = None,
     ladder: Steps | None = None,
     pools: PoolsByName | None = None,
-    resources: Mapping[str, Any] | None = None,
+    resources: Mapping[str, Any] | Resources | None = None,
     **keywords: Unpack[Policy],
 ) -> Attempts:
     """Retry a block: `for attempt in mulligan.attempts(): with attempt: ...`, or the same with `async for`.
@@ -86,7 +89,8 @@ def attempts(
     `ladder`, `pools` and `resources` are as in a jobs file. Each attempt says where to run, and how large.
     """
     settings = read_settings(combined(policy, keywords), read_ladder(ladder, pools), read_size(resources))
-    caller = name or sys._getframe(1).f_code.co_qualname
+    code = sys._getframe(1).f_code
+    caller = name or (os.path.basename(code.co_filename) if code.co_name == "<module>" else code.co_qualname)
     return Attempts(lambda: Tries(caller, settings))
 
 

@@ -4,9 +4,13 @@ import os
 import selectors
 import shlex
 import shutil
+import signal
 import subprocess
+import time
 from collections.abc import Mapping
 from contextlib import suppress
+
+import psutil
 
 from mulligan.bundles.shelf import Shelf
 from mulligan.bundles.unpacking import LARGEST_INLINE, bundled
@@ -79,10 +83,24 @@ def _relay(process: subprocess.Popen[bytes]) -> bytes:
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    process.terminate()
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(_GRACE)
-    process.kill()
+    """With its descendants, since a shell passes no signal on and `cleanup` is about to run."""
+    family: list[psutil.Process] = []
+    with suppress(psutil.Error):
+        shell = psutil.Process(process.pid)
+        family = [shell, *shell.children(recursive=True)]
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        for member in family:
+            with suppress(psutil.Error):
+                member.send_signal(number)
+        deadline = time.monotonic() + _GRACE
+        while (family := list(filter(_is_alive, family))) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _state_directory(directory: str) -> str:

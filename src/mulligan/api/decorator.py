@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Awaitable, Callable
 from functools import cached_property, wraps
-from types import FunctionType
+from types import CoroutineType, FunctionType
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from mulligan.api.policies import Count, Policy, combined
+from mulligan.api.soundness import is_plainly_sound
 
 if TYPE_CHECKING:
     from mulligan.api.blocks import Attempts
@@ -16,7 +17,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _COROUTINE, _GENERATOR = 0x80, 0x20 | 0x200  # Flags of a code object. Importing `inspect` would double our cost.
-_NOT_COUNTS = frozenset({"only", "climb_on", "backoff", "stop_on_repeat", "rules"})
 
 
 class Decorator(Protocol):
@@ -40,15 +40,20 @@ def retry(first: Any = None, /, **keywords: Unpack[Policy]) -> Any:
 
 
 def is_function(first: object) -> bool:
-    if isinstance(first, type) and issubclass(first, BaseException):
-        rule = f'{{"exception": {first.__name__}, "cause": "transient"}}'
+    """As against a policy."""
+    kind = first[0] if isinstance(first, tuple | list) and first else first
+    if isinstance(kind, type) and issubclass(kind, BaseException):
+        rule = f'{{"exception": {kind.__name__}, "cause": "transient"}}'
         raise TypeError(f"To retry an exception by its type, write a rule: rules=[{rule}]")
-    if isinstance(first, classmethod | staticmethod):
-        raise TypeError(f"Put @{type(first).__name__} above this decorator, not below it.")
-    return callable(first)
+    return callable(first) or hasattr(first, "__get__")
 
 
 def is_async(function: Callable[..., object]) -> bool:
+    """It refuses what cannot be decorated."""
+    if isinstance(function, staticmethod) or (not callable(function) and hasattr(function, "__get__")):
+        raise TypeError(f"Put @{type(function).__name__} above this decorator, not below it.")
+    if not callable(function):
+        raise TypeError(f"This decorator needs an uncalled function, but was given {type(function).__name__}.")
     if isinstance(function, FunctionType) and not vars(function):
         is_generator, is_coroutine = (bool(function.__code__.co_flags & flag) for flag in (_GENERATOR, _COROUTINE))
     else:
@@ -70,7 +75,7 @@ class _Unread:
 
     def __init__(self, written: dict[str, Any]) -> None:
         self._written = written
-        self._is_sound = all(map(_is_a_count, written.items()))
+        self._is_sound = is_plainly_sound(written)
         if written.keys() - Policy.__optional_keys__:
             self._is_sound = bool(self._settings)
 
@@ -95,23 +100,21 @@ class _Unread:
         return read_settings(self._written)
 
 
-def _is_a_count(item: tuple[str, object]) -> bool:
-    key, value = item
-    return key not in _NOT_COUNTS and type(value) is int and (key == "max_attempts") <= value < 10**9
-
-
 def _retrying(function: Callable[..., Any], policy: _Unread) -> Callable[..., Any]:
     return wraps(function)((_awaiting if is_async(function) else _calling)(function, policy))
 
 
-def _calling(function: Callable[..., R], policy: _Unread) -> Callable[..., R]:
-    def call(*args: Any, **kwargs: Any) -> R:
+def _calling(function: Callable[..., Any], policy: _Unread) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
         handling = policy.begin()
         try:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
         except Exception as error:
             if not (retries := policy.retries(function, error, handling)):
                 raise
+        else:
+            # A lambda, or a plain decorator beneath this one, hides that the work is async and has yet to run.
+            return _awaiting(function, policy, result)(*args, **kwargs) if type(result) is CoroutineType else result
         for attempt in retries:
             with attempt:
                 return function(*args, **kwargs)
@@ -120,11 +123,13 @@ def _calling(function: Callable[..., R], policy: _Unread) -> Callable[..., R]:
     return call
 
 
-def _awaiting(function: Callable[..., Awaitable[R]], policy: _Unread) -> Callable[..., Awaitable[R]]:
+def _awaiting(
+    function: Callable[..., Awaitable[R]], policy: _Unread, first: Awaitable[R] | None = None
+) -> Callable[..., Awaitable[R]]:
     async def call(*args: Any, **kwargs: Any) -> R:
         handling = policy.begin()
         try:
-            return await function(*args, **kwargs)
+            return await (first or function(*args, **kwargs))
         except Exception as error:
             if not (retries := policy.retries(function, error, handling)):
                 raise

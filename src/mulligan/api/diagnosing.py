@@ -1,12 +1,14 @@
 """`mulligan.diagnose`."""
 
+import logging
 import os
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from mulligan import diagnosis
-from mulligan.api.exceptions import ended, evidence_of, summary, verdict_by_type
+from mulligan.api import results
+from mulligan.api.exceptions import causes_of, ended, evidence_of, summary, verdict_by_type
 from mulligan.api.policies import Rule
 from mulligan.api.rules import OwnRule, read_own_rules
 from mulligan.backends.logs import read_end
@@ -16,14 +18,24 @@ from mulligan.model.evidence import LOG_END_BYTES, Basis, Diagnosis, Evidence, V
 
 
 def diagnose(
-    failure: BaseException | str | bytes | os.PathLike[str], *, exit_code: int | None = None, rules: Sequence[Rule] = ()
-) -> Diagnosis:
+    failure: BaseException | str | bytes | os.PathLike[str],
+    /,
+    *,
+    exit_code: int | None = None,
+    rules: Sequence[Rule] = (),
+) -> results.Diagnosis:
     """Say why something failed, from its exception, its log's text, or its log's path as a `pathlib.Path`."""
+    if not isinstance(exit_code, int | None):
+        raise TypeError(f"exit_code must be a whole number, not {type(exit_code).__name__}.")
     own = read_own_rules(rules)
-    if not isinstance(failure, BaseException):
-        return diagnosis.diagnose(ended(exit_code, _log(failure)), [rule.rule for rule in own if rule.fits(None)])
-    evidence = evidence_of(failure)
-    return diagnose_exception(failure, evidence if exit_code is None else ended(exit_code, evidence.log), own)
+    if isinstance(failure, BaseException):
+        evidence = evidence_of(failure)
+        found = diagnose_exception(failure, evidence if exit_code is None else ended(exit_code, evidence.log), own)
+    else:
+        found = diagnosis.diagnose(ended(exit_code, _log(failure)), [rule.rule for rule in own if rule.fits(None)])
+    return results.Diagnosis(
+        cause=found.cause, evidence=found.evidence, fingerprint=found.fingerprint, advice=found.advice
+    )
 
 
 def diagnose_exception(error: BaseException, evidence: Evidence, own: Sequence[OwnRule]) -> Diagnosis:
@@ -35,6 +47,15 @@ def diagnose_exception(error: BaseException, evidence: Evidence, own: Sequence[O
             )
             return replace(found, basis=Basis.RULE)
         rules.append(rule)
+    found = _with_its_type(error, evidence, rules)
+    # In `except FileNotFoundError: download()`, the missing file is not why the download failed.
+    if found.cause is Cause.CONFIG and found.basis is Basis.LOG and (handled := causes_of(error)[-1].__context__):
+        alone = _with_its_type(error, evidence_of(error, handled), ())
+        return alone if alone.cause is Cause.TRANSIENT else found
+    return found
+
+
+def _with_its_type(error: BaseException, evidence: Evidence, rules: Sequence[retry.Rule]) -> Diagnosis:
     found = diagnosis.diagnose(evidence, rules)
     # A type is vaguer than a message: a ConnectionError can be about a bad certificate.
     is_vague = found.cause in (Cause.ERROR, Cause.UNKNOWN) and found.basis in (Basis.LOG, Basis.NOTHING)
@@ -49,5 +70,7 @@ def _log(failure: object) -> str:
     if isinstance(failure, bytes):
         return failure[-LOG_END_BYTES:].decode(errors="replace")
     if isinstance(failure, str):
-        return failure
+        if os.path.isfile(failure):
+            logging.getLogger("mulligan").warning("%r was diagnosed as text. To read that file, give a Path.", failure)
+        return failure[-LOG_END_BYTES:]
     raise TypeError(f"diagnose() takes an exception, a log's text or a Path, not {type(failure).__name__}.")

@@ -1,6 +1,8 @@
 """An exception as evidence: the log that it would have left, its subprocess's status, and what its type says."""
 
+import sys
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from subprocess import CalledProcessError, TimeoutExpired
 from traceback import format_exception_only, walk_tb
 
@@ -42,9 +44,43 @@ def verdict_by_type(error: BaseException) -> Verdict | None:
     for one in reversed(causes_of(error)):
         if cause := next((cause for kind, cause in _BY_TYPE.items() if isinstance(one, kind)), None):
             return Verdict(cause, summary(one))
+        if type(one).__name__ == "ClientPayloadError":  # aiohttp's name for a response that was cut short.
+            return Verdict(Cause.TRANSIENT, summary(one))
         if _http_status(one) in _PASSING_STATUSES:
             return Verdict(Cause.TRANSIENT, f"HTTP {_http_status(one)}: {summary(one)}")
     return None
+
+
+def is_interruption(error: BaseException, handling: BaseException | None) -> bool:
+    """Even if the code that was cleaning up after it then failed, and raised something else."""
+    if not isinstance(error, Exception) or isinstance(error, CancelledError):
+        return True
+    chain: list[BaseException] = [error]
+    while (earlier := chain[-1].__context__) is not None and earlier is not handling and len(chain) < _MOST_EXCEPTIONS:
+        chain.append(earlier)
+    return any(isinstance(one, KeyboardInterrupt) for one in chain) or _hides_a_cancellation(chain)
+
+
+def _hides_a_cancellation(chain: list[BaseException]) -> bool:
+    """A time-out and a task group also cancel their task, but only to raise something of their own."""
+    asyncio = sys.modules.get("asyncio")
+    if not asyncio or any(isinstance(one, TimeoutError | BaseExceptionGroup) for one in chain):
+        return False
+    try:
+        return any(isinstance(one, asyncio.CancelledError) for one in chain) and asyncio.current_task().cancelling() > 0
+    except (RuntimeError, AttributeError):  # There is no loop, or no task.
+        return False
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """It replaces what an earlier call left on the same object. A frozen dataclass refuses its own `add_note`."""
+    start = note.partition(" after ")[0]
+    vars(error)["__notes__"] = [*(old for old in _notes(error) if old.partition(" after ")[0] != start), note]
+
+
+def _notes(error: BaseException) -> list[str]:
+    notes = getattr(error, "__notes__", ())
+    return [str(note) for note in notes] if isinstance(notes, list | tuple) else []
 
 
 def causes_of(error: BaseException) -> list[BaseException]:
@@ -83,7 +119,7 @@ def _traceback(error: BaseException) -> str:
     """Without lines of source, which could be mistaken for messages."""
     frames = [(frame.f_code, line) for frame, line in walk_tb(error.__traceback__)][-_MOST_FRAMES:]
     places = (f'  File "{code.co_filename}", line {line}, in {code.co_name}\n' for code, line in frames)
-    notes = (f"{note}\n" for note in getattr(error, "__notes__", ()) if not str(note).startswith(NOTE))
+    notes = (f"{note}\n" for note in _notes(error) if not note.startswith(NOTE))
     return "".join(["Traceback (most recent call last):\n", *places, _message(error), *notes])
 
 
@@ -113,9 +149,11 @@ def _output(error: CalledProcessError | TimeoutExpired) -> str:
 
 
 def _http_status(error: BaseException) -> object:
-    """Where requests, httpx, aiohttp, urllib and the SDKs built on them keep it."""
+    """Where requests, httpx, aiohttp, urllib, boto and the SDKs built on them keep it."""
     try:
         holders = error, getattr(error, "response", None)
+        if isinstance(holders[1], dict) and "ResponseMetadata" in holders[1]:
+            return holders[1]["ResponseMetadata"]["HTTPStatusCode"]
         found = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
         return next((status for status in found if isinstance(status, int)), None)
     except Exception:

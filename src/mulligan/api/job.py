@@ -3,12 +3,15 @@
 import inspect
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any, ClassVar, Literal
+from math import inf
+from typing import Any, ClassVar, Literal, cast
 
 from mulligan.api.blocks import Attempt, Attempts
 from mulligan.api.commands import Snapshot, run_here, shell_text
+from mulligan.api.exceptions import is_interruption
 from mulligan.api.fields import Configured
 from mulligan.api.policies import Policy, combined
 from mulligan.api.settings import read_settings
@@ -32,10 +35,12 @@ class Job(Configured):
     interval: str | timedelta | None = None
     factor: float = 1
     max_interval: str | timedelta | None = None
-    bundle: bool | str | Mapping[str, Any] | None = None
+    bundle: bool | str | os.PathLike[str] | Mapping[str, Any] | None = None
     policy: Policy | None = None
 
-    _HELP: ClassVar[dict[str, str]] = {
+    __attempt = cast("Attempt | None", None)  # Without an annotation, which would make it a keyword.
+
+    _mulligan_help: ClassVar[Mapping[str, str]] = {
         "name": "What to call it in messages",
         "command": "The shell command to run",
         "tries": 'The most attempts, or "unlimited"; if not given, each cause has its own budget',
@@ -47,69 +52,82 @@ class Job(Configured):
 
     def execute(self) -> Any:
         """One attempt. Unless overridden, it runs the command on this machine, in the bundle if there is one."""
-        text = self._snapshot.text(self._command, is_here=True) if self._snapshot else shell_text(self._command)
+        text = self.__text(is_here=True)
         facts = {"JOB": self.name, "ATTEMPT": self.attempt.number, "LAST_CAUSE": self.attempt.last_cause or ""}
-        run_here(text, self._command, {f"MULLIGAN_{name}": str(value) for name, value in facts.items()})
+        run_here(text, self.__command, {f"MULLIGAN_{name}": str(value) for name, value in facts.items()})
 
     def cleanup(self) -> None:
-        """Called after each attempt that failed. Its own failure is only logged."""
+        """Called after each attempt that failed or was interrupted. Its own failure is only logged."""
 
-    def on_give_up(self, error: Exception) -> None:
+    def on_give_up(self, error: Exception, /) -> None:
         """Called once, after the last `cleanup` and before `error` is raised. Its own failure is only logged."""
 
     def run(self) -> Any:
         """Snapshot the bundle, then execute until that succeeds or the policy gives up. Returns what `execute` did."""
-        self._check()
-        self._snapshot = Snapshot(self._bundle) if self._bundle else None
-        for attempt in Attempts(lambda: Tries(self.name, self._settings)):
-            self._attempt = attempt
+        self._mulligan_check()
+        self.__snapshot = Snapshot(self.__bundle) if self.__bundle else None
+        handling = sys.exception()
+        for attempt in Attempts(lambda: Tries(self.name, self.__settings)):
+            self.__attempt = attempt
             try:
                 with attempt:
                     return self.execute()
-            except Exception as error:
-                self._call_hook(self.cleanup)
-                self._call_hook(self.on_give_up, error)
+            except BaseException as error:
+                self.__call_hook("cleanup")
+                if not is_interruption(error, handling):
+                    self.__call_hook("on_give_up", error)
                 raise
-            self._call_hook(self.cleanup)
+            self.__call_hook("cleanup")
         raise AssertionError("the last attempt returns or raises")
 
     @property
     def attempt(self) -> Attempt:
         """The current one, in `execute` and the hooks."""
-        self._require_a_run("attempt")
-        return self._attempt
+        if self.__attempt is None:
+            raise InputError('"attempt" and "script" exist only once the job has started. Call run(), not execute().')
+        return self.__attempt
 
     @property
     def script(self) -> str:
         """Shell text that unpacks the bundle, if there is one, and runs the command. It is for another machine."""
-        self._require_a_run("script")
-        return self._snapshot.text(self._command, is_here=False) if self._snapshot else shell_text(self._command)
+        return self.__text(is_here=False)
 
-    def _require_a_run(self, name: str) -> None:
-        if "_attempt" not in vars(self):
-            raise InputError(f'"{name}" exists only once the job has started. Call run(), not execute().')
+    def __text(self, is_here: bool) -> str:
+        snapshot = self.attempt and self.__snapshot
+        return snapshot.text(self.__command, is_here) if snapshot else shell_text(self.__command)
 
-    def _check(self) -> None:
+    def _mulligan_check(self) -> None:
+        super()._mulligan_check()
         if any(map(inspect.iscoroutinefunction, (self.execute, self.cleanup, self.on_give_up))):
             raise InputError("A Job's methods cannot be async. Call asyncio.run() in them, or use @mulligan.retry.")
-        self._command = read_command(node_of(self.command, "command"))
-        self._settings = read_settings(combined(self.policy, self._counts() | self._waits()))
-        self._bundle = read_bundle(node_of(self.bundle, "bundle"), Folder(os.getcwd())) if self.bundle else None
+        if not isinstance(self.policy, Mapping | None):
+            raise InputError('"policy" must be a mapping, such as {"transient": 3}. For a count, give "tries".')
+        self.__command = read_command(node_of(self.command, "command"))
+        self.__settings = read_settings(combined(self.policy, _counts(self) | _waits(self)))
+        is_bundled = self.bundle not in (None, "")
+        self.__bundle = read_bundle(node_of(self.bundle, "bundle"), Folder(os.getcwd())) if is_bundled else None
 
-    def _counts(self) -> dict[str, object]:
-        return {} if self.tries is None else {"retries": node_of(self.tries, "tries").count(1) - 1}
-
-    def _waits(self) -> dict[str, object]:
-        factor = node_of(self.factor, "factor").number(1)
-        for name in ("interval", "max_interval"):
-            if getattr(self, name) is not None:
-                node_of(getattr(self, name), name).duration()  # So that a mistake is told under its own name.
-        if factor > 1:
-            return {"backoff": {"initial": self.interval, "factor": factor, "max": self.max_interval}}
-        return {} if self.interval is None else {"backoff": self.interval}
-
-    def _call_hook(self, hook: Callable[..., object], *arguments: object) -> None:
+    def __call_hook(self, name: str, *arguments: object) -> None:
         try:
-            hook(*arguments)
+            getattr(self, name)(*arguments)
         except Exception:
-            logging.getLogger("mulligan").exception("%s: its %s failed", self.name, hook.__name__)
+            logging.getLogger("mulligan").exception("%s: its %s failed", self.name, name)
+
+
+def _counts(job: Job) -> dict[str, object]:
+    """Written budgets would otherwise add up to more than `tries`."""
+    if job.tries is None:
+        return {}
+    tries = node_of(job.tries, "tries").count(1)
+    return {"retries": tries - 1, "max_attempts": tries}
+
+
+def _waits(job: Job) -> dict[str, object]:
+    factor = node_of(job.factor, "factor").number(1)
+    written = {name: getattr(job, name) for name in ("interval", "max_interval") if getattr(job, name) is not None}
+    seconds = {name: node_of(value, name).duration() for name, value in written.items()}
+    if seconds.get("interval", 0) > seconds.get("max_interval", inf):
+        raise InputError('"interval" is longer than "max_interval". Swap them, or raise "max_interval".')
+    if factor > 1:
+        return {"backoff": {"initial": job.interval, "factor": factor, "max": job.max_interval}}
+    return {} if job.interval is None else {"backoff": job.interval}

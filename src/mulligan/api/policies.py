@@ -1,4 +1,4 @@
-"""A policy as the user writes it. Applying the decorator imports this, so it imports nothing of mulligan's."""
+"""A policy as the user writes it. Applying the decorator imports this, so it imports little."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Required, TypeAlias, TypedDict

@@ -1,18 +1,40 @@
-"""What `mulligan.run` returns: the JSON of `mulligan status`, typed."""
+"""The values that the API hands out. They are not the model's own, so that the model stays free to change."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
 from typing import Literal
 
-from msgspec import Struct, convert
-
-from mulligan.ledger import reports
-from mulligan.ledger.book import Book
 from mulligan.model.causes import Cause
-from mulligan.model.resources import Resources
 
 
-class AttemptResult(Struct, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    """Sizes are bytes and time is seconds. None was not requested."""
+
+    cpus: int | float | None = None
+    memory: int | None = None
+    time: int | float | None = None
+    disk: int | None = None
+    gpus: int | None = None
+    gpu_memory: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    """Why something failed. Failures that are alike have the same fingerprint."""
+
+    cause: Cause
+    evidence: str
+    fingerprint: str | None = None
+    advice: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttemptResult:
+    """One launch of a job."""
+
     number: int
     pool: str
     node: str | None
@@ -22,15 +44,19 @@ class AttemptResult(Struct, frozen=True):
     ended: datetime | None
     exit_code: int | None
     peak_memory: int | None
-    cause: Cause | None  # None for a success.
+    cause: Cause | None  # None for a success, or while it is live.
     evidence: str | None
-    decision: str | None
+    fingerprint: str | None
     advice: str | None
+    decision: str | None
     cost: float | None
-    log: str  # Its path.
+    log: Path
 
 
-class JobResult(Struct, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class JobResult:
+    """A job, and its attempts from the oldest."""
+
     name: str
     state: Literal["waiting", "queued", "running", "succeeded", "failed", "blocked", "held", "cancelled"]
     stale: bool
@@ -38,7 +64,10 @@ class JobResult(Struct, frozen=True):
     attempts: tuple[AttemptResult, ...]
 
 
-class RunResult(Struct, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    """What `mulligan.run` returns."""
+
     name: str
     state: Literal["running", "succeeded", "failed", "cancelled"]
     cost: float | None
@@ -48,8 +77,5 @@ class RunResult(Struct, frozen=True):
     def succeeded(self) -> bool:
         return self.state == "succeeded"
 
-
-def result_of(book: Book) -> RunResult:
-    with book.transaction(writes=False):
-        jobs = (convert(job | {"state": str(job["state"])}, JobResult) for job in reports.job_documents(book))
-        return RunResult(book.name, book.run().state.value, book.cost(), {job.name: job for job in jobs})
+    def __repr__(self) -> str:
+        return f"<RunResult {self.name!r}: {self.state}, {len(self.jobs):,} job{'s' * (len(self.jobs) != 1)}>"

@@ -6,12 +6,17 @@ import os
 import signal
 import threading
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from mulligan.api.results import RunResult, result_of
+from msgspec import convert
+
+from mulligan.api.results import JobResult, RunResult
 from mulligan.engine import runs
 from mulligan.engine.controller import Controller, Mode
 from mulligan.engine.observer import Observer
+from mulligan.ledger import reports
+from mulligan.ledger.book import Book
 from mulligan.ledger.records import AttemptRecord, JobRecord
 from mulligan.ledger.store import STATE_DIRECTORY, Ledger
 from mulligan.model.errors import InputError
@@ -53,7 +58,14 @@ def run(
             _drive(Controller(book, lease, plan, Mode.ONCE if once else Mode.DRIVE, _Logger()))
         if ended_before and ended_before == book.run().ended:
             _log.warning('"%s" had already finished, so nothing was run. fresh=True starts a new run.', plan.name)
-        return result_of(book)
+        return _result(book)
+
+
+def _result(book: Book) -> RunResult:
+    with book.transaction(writes=False):
+        documents = (job | {"state": str(job["state"])} for job in reports.job_documents(book))
+        jobs = {job["name"]: convert(job, JobResult, dec_hook=lambda _, path: Path(path)) for job in documents}
+        return RunResult(name=book.name, state=book.run().state.value, cost=book.cost(), jobs=jobs)
 
 
 def _source(jobs: object, name: str | None) -> Source:

@@ -6,6 +6,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from mulligan.api import results
+from mulligan.api.policies import Policy
 from mulligan.api.rules import OwnRule, read_own_rules
 from mulligan.model.causes import Cause
 from mulligan.model.decisions import History
@@ -19,6 +21,7 @@ from mulligan.spec.pools import Pools
 from mulligan.spec.resources import read_resources
 from mulligan.spec.retries import read_retry
 from mulligan.spec.values import node_of
+from mulligan.spec.wording import suggestion
 
 Steps = Sequence[str | Mapping[str, Any]]
 PoolsByName = Mapping[str, Mapping[str, Any]]
@@ -28,7 +31,14 @@ POOL_KEYS = ("spot", "max", "launch_interval")
 # A caller is waiting, so in any mixture of causes the default waits add up to less than a minute.
 _SHORT_WAITS = {Cause.TRANSIENT: Backoff(initial=0.25, max=8), Cause.CAPACITY: Backoff(initial=1, max=8)}
 _CAPACITY_RETRIES = 4
-_ELSEWHERE = ("ladder", "pools", "resources")
+_RULE = 'Write a rule: rules=[{"exception": KeyError, "cause": "transient"}]'
+_INSTEAD = {
+    **dict.fromkeys(("ladder", "pools", "resources", "name"), "Give it to mulligan.attempts(), as a keyword."),
+    **dict.fromkeys(("on", "exception", "exceptions", "retry", "when"), _RULE),
+    **dict.fromkeys(("tries", "attempts", "max_tries", "stop"), 'Write "max_attempts".'),
+    **dict.fromkeys(("delay", "wait", "interval"), 'Write "backoff", like backoff="5s".'),
+    "policy": "Give a policy as the first argument.",
+}
 
 
 class Settings(Struct, frozen=True):
@@ -38,8 +48,9 @@ class Settings(Struct, frozen=True):
 
 
 def read_settings(policy: Mapping[str, Any], ladder: Ladder | None = None, size: Resources = NOTHING) -> Settings:
-    if misplaced := next((key for key in _ELSEWHERE if key in policy), None):
-        raise InputError(f'"{misplaced}" is not part of a policy. Give it to mulligan.attempts(), as a keyword.')
+    if unknown := next((str(key) for key in policy if key not in Policy.__optional_keys__), None):
+        advice = _INSTEAD.get(unknown) or suggestion(unknown, Policy.__annotations__, "keys").strip()
+        raise InputError(f'"{unknown}" is not part of a policy. {advice}')
     retry = read_retry(node_of({key: value for key, value in policy.items() if key != "rules"}, "retry"), Retry())
     ladder = ladder or read_ladder(None, None)
     terms = Terms.of(ladder, _impatient(retry, ladder))
@@ -48,7 +59,9 @@ def read_settings(policy: Mapping[str, Any], ladder: Ladder | None = None, size:
     return Settings(terms, read_own_rules(policy.get("rules") or ()), size)
 
 
-def read_size(resources: Mapping[str, Any] | None) -> Resources:
+def read_size(resources: Mapping[str, Any] | results.Resources | None) -> Resources:
+    if isinstance(resources, results.Resources):
+        return Resources(**vars(resources))
     return read_resources(node_of(resources, "resources"))
 
 

@@ -4,11 +4,10 @@ import logging
 import random
 import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError
 
 from mulligan import policy
 from mulligan.api.diagnosing import diagnose_exception
-from mulligan.api.exceptions import NOTE, evidence_of
+from mulligan.api.exceptions import NOTE, add_note, evidence_of, is_interruption
 from mulligan.api.settings import Settings
 from mulligan.diagnosis.advice import BY_CAUSE
 from mulligan.model.decisions import Decision, History
@@ -33,7 +32,7 @@ class Tries:
 
     def go_on_after(self, error: BaseException, handling: BaseException | None) -> bool:
         """If not, the error has the history as a note, for the caller to raise."""
-        if not isinstance(error, Exception) or isinstance(error, CancelledError):
+        if is_interruption(error, handling):
             return False
         diagnosis, decision = self.judge(error, handling)
         self._tell(diagnosis, decision)
@@ -68,6 +67,4 @@ class Tries:
             lines[_FIRST_SHOWN:-_LAST_SHOWN] = ["..."]
         if diagnosis.advice and diagnosis.advice != BY_CAUSE[diagnosis.cause]:  # That speaks of jobs files.
             lines.append(diagnosis.advice)
-        note = "\n  ".join([f"{NOTE} on {self._name} after {plural(self.number, 'attempt')}:", *lines])
-        # Not `add_note`, which a frozen dataclass refuses.
-        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+        add_note(error, "\n  ".join([f"{NOTE} on {self._name} after {plural(self.number, 'attempt')}:", *lines]))

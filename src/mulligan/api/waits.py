@@ -12,7 +12,7 @@ _next_launch: dict[str, float] = {}
 
 @contextmanager
 def no_waits() -> Iterator[None]:
-    """For tests: retry at once, in every thread. The decisions stay the same. It can also decorate a function."""
+    """For tests: retry at once, in every thread. The decisions stay the same."""
     _suspensions.append(None)
     try:
         yield
