@@ -1,5 +1,6 @@
 """flyte 2.x, in its local mode, which honours `retries` and converts errors as a cluster does."""
 
+import dataclasses
 import runpy
 import subprocess
 from datetime import timedelta
@@ -127,6 +128,11 @@ def test_pools_set_the_queue_the_accelerator_and_the_longest_wait():
     assert [task.timeout for task in submitted] == [flyte.Timeout(600, timedelta(minutes=20)), 600, 600]
 
 
+def test_a_reusable_task_is_retried_at_its_own_size():
+    reusable = dataclasses.replace(plain, reusable=flyte.ReusePolicy(replicas=2, concurrency=1))
+    assert "gave up on mine after 3" in run(climb(reusable, name="mine"), *[out_of_memory()] * 3)
+
+
 def test_a_childs_own_diagnosis_reaches_its_parent():
     killed = subprocess.CalledProcessError(1, "java", stderr="java.lang.OutOfMemoryError: Java heap space")
     assert run(climb(signalling), killed) == "42"
@@ -138,6 +144,8 @@ def test_a_childs_own_diagnosis_reaches_its_parent():
     [
         ([KeyError("x")], {}, 1, "error gets no retries"),
         ([type("BloomError", (Exception,), {})("x")], {}, 1, "error gets no retries"),
+        ([type("RoomTaken", (Exception,), {})("x")], {}, 1, "error gets no retries"),
+        ([type("ParseInterruptedError", (Exception,), {})("x")], {}, 1, "error gets no retries"),
         ([KeyError("x")] * 3, {"error": 2}, 3, "gave up on tests.plain after 3 attempts"),
         ([errors.NonRecoverableError("no")], {"retries": 3}, 1, "config"),
         ([errors.InvalidImageNameError("InvalidImageName", "no")], {}, 1, "config"),

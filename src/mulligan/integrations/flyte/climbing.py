@@ -5,6 +5,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from mulligan.api.blocks import Attempts
 from mulligan.api.policies import Count, Policy, combined
+from mulligan.api.results import Resources
 from mulligan.api.settings import POOL_KEYS, PoolsByName, Steps, read_ladder, read_settings, read_size
 from mulligan.api.tries import Tries
 from mulligan.integrations.flyte.failures import flyte_evidence
@@ -18,9 +19,10 @@ _POOL_KEYS = (*POOL_KEYS, "max_wait", "queue", "gpu")
 
 
 class _Options(Policy, total=False):
+    name: str
     ladder: Steps
     pools: PoolsByName
-    resources: Mapping[str, Any]
+    resources: Mapping[str, Any] | Resources
 
 
 @overload
@@ -39,14 +41,14 @@ def climb(task: Any, policy: Count | Policy | None = None, /, **options: Any) ->
     """
     if not (hasattr(task, "override") and hasattr(task, "aio")):
         raise TypeError("climb() takes a task of flyte 2.x, uncalled. flytekit 1.x cannot resize a retry.")
-    steps, pools, resources = (options.pop(key, None) for key in ("ladder", "pools", "resources"))
+    name, steps, pools, resources = (options.pop(key, None) for key in ("name", "ladder", "pools", "resources"))
     if steps is None and pools is None:
         steps = ["spot", "regular"] if getattr(task, "interruptible", False) else ["regular"]
     ladder, size = read_ladder(steps, pools, _POOL_KEYS), size_of(task).overlaid(read_size(resources))
     settings = read_settings(unless_asked(combined(policy, options), "error"), ladder, size)
 
     async def call(*args: Any, **kwargs: Any) -> Any:
-        tries = Tries(task.name, settings, flyte_evidence)
+        tries = Tries(name or task.name, settings, flyte_evidence)
         async for attempt in Attempts(lambda: tries):
             placed = overridden(
                 task, tries.placement, may_move_on=tries.placement.step != settings.terms.rungs[-1].name

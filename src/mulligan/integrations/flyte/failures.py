@@ -52,7 +52,13 @@ def flyte_evidence(error: BaseException, handling: BaseException | None) -> Evid
     if labels := _LABEL.findall(str(error)):
         return replace(evidence, verdict=Verdict(Cause(labels[-1][0]), labels[-1][1]))
     kinds |= {"NonRecoverableError"} & {code_of(error)}
-    if "OOM" not in code_of(error) and code_of(error).endswith("Error"):  # Flyte finds OOM in BloomError.
-        kinds -= {"OOMError"}
+    kinds -= _guessed_wrongly(code_of(error))
     name = next((name for name in _CAUSES if name in kinds), None)
     return replace(evidence, verdict=Verdict(_CAUSES[name], f"Flyte reported {name}: {error}") if name else None)
+
+
+def _guessed_wrongly(code: str) -> set[str]:
+    """Flyte picks a class by a part of the code, so it finds OOM in RoomNotFound and preemption in InterruptedError."""
+    wrong = {"OOMError"} if "oom" in code[1:] else set()
+    is_an_exception = code.endswith(("Error", "Exception")) and code != "TaskInterruptedError"
+    return wrong | {"TaskInterruptedError"} if is_an_exception else wrong

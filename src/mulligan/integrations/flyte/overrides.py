@@ -13,8 +13,8 @@ from mulligan.model.units import MIB, parse_size
 
 
 def size_of(task: Any) -> Resources:
-    """What it is killed for passing: of a request and a limit, the limit."""
-    asked, runtime = _resources(task), _timeout(task).max_runtime
+    """What it is killed for passing: of a request and a limit, the limit. Only its time, if it cannot be resized."""
+    asked, runtime = _resources(None if getattr(task, "reusable", None) else task), _timeout(task).max_runtime
     cpus = str(_limit(asked.cpu) or 0)
     return Resources(
         cpus=(float(cpus[:-1]) / 1000 if cpus.endswith("m") else float(cpus)) or None,

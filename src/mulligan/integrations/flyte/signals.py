@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from mulligan.api.decorator import Decorator, is_async, is_function, name_of
+from mulligan.api.exceptions import add_note
 from mulligan.api.policies import Policy, combined
 from mulligan.api.settings import Settings, read_settings
 from mulligan.api.tries import Tries
@@ -60,7 +61,7 @@ def _signalled(name: str, settings: Settings) -> Iterator[None]:
         message = f"{labelled(error, diagnosis)}\nmulligan: {verdict}"
         if signal := _signal(code_of(error), message, is_recoverable=decision.placement is not None):
             raise signal from error
-        error.add_note(message.partition("\n")[2])
+        add_note(error, message.partition("\n")[2])
         raise
 
 
