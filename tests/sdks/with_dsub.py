@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 from dsub.lib import dsub_errors
-from dsub.providers import provider_base, stub
+from dsub.providers import google_batch, provider_base, stub
+from google.cloud import batch_v1
 
 EXAMPLE = Path(__file__).parents[2] / "examples/python/dsub_launcher.py"
 STOPPED = "Error in job a - code 10: 14: VM ggp-1 stopped unexpectedly."
@@ -55,6 +56,17 @@ def launch(provider, monkeypatch):
 def test_three_preemptible_tries_then_regular_ones(launch, provider):
     launch([STOPPED, SHUT_DOWN, STOPPED, SHUT_DOWN])
     assert provider.preemptible == [True, True, True, False, False]
+
+
+@pytest.mark.parametrize(("code", "attempts"), [(50001, 5), (50002, 5), (1, 1), (50005, 1)])
+def test_google_batch_is_made_to_give_its_reason(launch, provider, monkeypatch, code, attempts):
+    event = f"Job state is set from RUNNING to FAILED. Job failed due to task failure, with exit code {code}."
+    job = batch_v1.Job(status={"state": "FAILED", "status_events": [{"description": event}]})
+    monkeypatch.setattr(google_batch.GoogleBatchOperation, "_try_op_to_job_descriptor", lambda _: None)
+    tasks, real = [google_batch.GoogleBatchOperation(job)], google_batch.GoogleBatchJobProvider
+    provider.get_tasks_completion_messages = lambda _: real.get_tasks_completion_messages(provider, tasks)
+    with pytest.raises(dsub_errors.JobExecutionError, match=f"after {attempts} attempt"):
+        launch(["failed"] * 9)
 
 
 def test_the_workers_are_staggered(launch, provider):
