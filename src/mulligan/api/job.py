@@ -43,8 +43,8 @@ class Job(Configured):
     _mulligan_help: ClassVar[Mapping[str, str]] = {
         "name": "What to call it in messages",
         "command": "The shell command to run",
-        "tries": 'The most attempts, or "unlimited"; if not given, each cause has its own budget',
-        "interval": "The wait before a retry, like 30s; if not given, each cause has its own",
+        "tries": 'The most attempts, or "unlimited", in place of each cause\'s own budget',
+        "interval": "The wait before a retry, like 30s, in place of each cause's own",
         "factor": "Each wait is this many times the last",
         "max_interval": "The longest wait, like 10m",
         "bundle": 'The directory to snapshot and run in, or "false"',
