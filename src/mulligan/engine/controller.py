@@ -31,6 +31,7 @@ from mulligan.model.jobs import Plan
 from mulligan.model.states import JobState, RunState, Stop
 
 _LINGER = 5.0  # For hooks and paced launches, when about to leave.
+_ONCE_LAUNCHES_FOR = 5.0  # Brief jobs would otherwise keep making room for more, and keep it for ever.
 _STOP_TIME, _CANCEL_TIME = 6.0, 40.0  # For remote attempts to stop.
 
 
@@ -59,7 +60,8 @@ class Controller:
         self._is_single_command, self._rereads = run.source.is_single_command, book.rereads_seen
         self._news: News = []
         self._interrupts = self._interrupts_seen = 0
-        self._linger_until = self._leaving_since = inf
+        self._linger_until = self._leaving_since = self._launches_until = inf
+        self._has_had_last_round = False
 
     def interrupt(self) -> None:
         """Safe in a signal handler. The first stops local attempts; the second leaves without waiting for them."""
@@ -70,6 +72,8 @@ class Controller:
         try:
             self._commit(self._take_over)
             self._step(self._fleet.updates())
+            if self._mode is Mode.ONCE:
+                self._launches_until = self._world.now() + _ONCE_LAUNCHES_FOR
             while not self._leave():
                 self._fleet.wait(self._next_due())
                 if (updates := self._fleet.updates()) or self._has_business():
@@ -81,6 +85,12 @@ class Controller:
 
     def _step(self, updates: Sequence[Update]) -> None:
         self._commit(lambda: self._advance(updates, self._world.now()))
+
+    def _last_round(self) -> None:
+        """For what fell due while `--once` was no longer launching."""
+        self._has_had_last_round, self._launches_until = True, inf
+        self._step(())
+        self._launches_until = -inf
 
     def _commit(self, work: Callable[[], None]) -> None:
         with self._book.transaction():
@@ -183,7 +193,11 @@ class Controller:
 
     @property
     def _is_launching(self) -> bool:
-        return self._mode in (Mode.DRIVE, Mode.ONCE) and not self._interrupts
+        return self._mode in (Mode.DRIVE, Mode.ONCE) and not self._interrupts and not self._is_out_of_time
+
+    @property
+    def _is_out_of_time(self) -> bool:
+        return self._world.now() > self._launches_until
 
     def _next_due(self) -> float:
         if self._is_launching:
@@ -201,6 +215,9 @@ class Controller:
     def _leave(self) -> bool:
         """The check and the release are one transaction, so no order is handed to a controller that is leaving."""
         if not self._is_done():
+            return False
+        if self._is_out_of_time and not (self._has_had_last_round or self._interrupts):
+            self._last_round()
             return False
         with self._book.transaction():
             if self._lease.check() != self._revision:

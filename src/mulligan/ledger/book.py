@@ -18,6 +18,7 @@ _LIVE = _OF_SOME.format("one_live_attempt_a_job", "attempts.ended IS NULL")
 _FAILED = _OF_SOME.format("failed_attempts", "cause NOT NULL")
 _STATES = frozenset(JobState)
 _NOTABLE = "(state IN ('failed', 'held', 'cancelled') OR stale NOT NULL OR removed)"
+_NOTABLE_JOBS = f"jobs INDEXED BY notable_jobs WHERE run_id = ? AND {_NOTABLE}"
 
 
 class Book:
@@ -70,10 +71,24 @@ class Book:
     def stale_jobs(self) -> Iterator[JobRecord]:
         return self._notable_jobs("NOT removed AND stale IS NOT NULL")
 
-    def troubled_jobs(self) -> Iterator[JobRecord]:
-        """Those with an attempt that did not succeed."""
-        sql = f"SELECT {JOBS.columns} FROM {_FAILED} AND NOT removed GROUP BY job_id ORDER BY job_id"
-        return map(JOBS.record, self._database.rows(sql, self.id))
+    def held_counts(self) -> Iterator[tuple[str | None, str | None, int]]:
+        """By table and note."""
+        held = f"{_NOTABLE_JOBS} AND NOT removed AND state = 'held'"
+        return self._database.rows(f"SELECT table_name, note, count(*) FROM {held} GROUP BY 1, 2", self.id)
+
+    def last_failures(self) -> Iterator[tuple[str, str | None, str | None, str | None, str | None]]:
+        """For each job that failed: its name and note, and its last attempt's cause, fingerprint and evidence."""
+        return self._database.rows(
+            f"""SELECT name, note, cause, fingerprint, evidence FROM jobs INDEXED BY notable_jobs
+                LEFT JOIN attempts ON job_id = id AND number = jobs.attempts
+                WHERE run_id = ? AND {_NOTABLE} AND NOT removed AND state = 'failed' ORDER BY id""",
+            self.id,
+        )
+
+    def troubled_job_ids(self) -> list[int]:
+        """Those that have not failed, although an attempt has."""
+        sql = f"SELECT DISTINCT job_id FROM {_FAILED} AND NOT removed AND state != 'failed' ORDER BY job_id"
+        return [number for (number,) in self._database.rows(sql, self.id)]
 
     def names(self) -> Iterator[tuple[str, str | None]]:
         """Each job's name, and its table's."""
@@ -178,8 +193,8 @@ class Book:
         return map(JOBS.record, self._database.rows(sql, self.id, *parameters))
 
     def _notable_jobs(self, condition: str) -> Iterator[JobRecord]:
-        sql = f"SELECT {JOBS.columns} FROM jobs INDEXED BY notable_jobs WHERE run_id = ? AND {_NOTABLE} AND {condition}"
-        return map(JOBS.record, self._database.rows(f"{sql} ORDER BY id", self.id))
+        sql = f"SELECT {JOBS.columns} FROM {_NOTABLE_JOBS} AND {condition} ORDER BY id"
+        return map(JOBS.record, self._database.rows(sql, self.id))
 
     def _hooks(self, condition: str, *parameters: object) -> list[HookRecord]:
         sql = f"SELECT {HOOKS.columns} FROM hooks WHERE {condition} ORDER BY id"

@@ -2,17 +2,19 @@
 
 import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from mulligan.ledger.book import Book
 from mulligan.ledger.records import AttemptRecord, JobRecord
 from mulligan.model.causes import Cause
 from mulligan.model.states import LIVE, JobState
+
+_NUMBERS = re.compile(r"[0-9][0-9_]*")
 
 
 class FailureGroup(Struct):
@@ -28,13 +30,16 @@ class FailureGroup(Struct):
 
 def failure_groups(book: Book) -> list[FailureGroup]:
     """Largest first."""
-    groups: dict[object, FailureGroup] = {}
-    for job in list(book.jobs_in([JobState.FAILED])):
-        group = failure_of(job, book.attempts(job))
+    alike: defaultdict[object, list[str]] = defaultdict(list)
+    for name, note, cause, fingerprint, evidence in book.last_failures():
         # A platform's verdict has no fingerprint, and names its own job or step.
-        kind = group.fingerprint or re.sub(r"[0-9][0-9_]*", "", group.evidence or "")
-        groups.setdefault((group.cause, kind), group).jobs.append(job.name)
-    return sorted(groups.values(), key=lambda group: -len(group.jobs))
+        kind = _NUMBERS.sub("", note) if note else (cause, fingerprint or _NUMBERS.sub("", evidence or ""))
+        alike[kind].append(name)
+    return [
+        replace(failure_of(first, book.attempts(first)), jobs=names)
+        for names in sorted(alike.values(), key=len, reverse=True)
+        if (first := book.job(names[0]))
+    ]
 
 
 def failure_of(job: JobRecord, attempts: list[AttemptRecord]) -> FailureGroup:

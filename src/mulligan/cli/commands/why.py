@@ -10,7 +10,6 @@ from mulligan.cli.views import story, summary
 from mulligan.ledger.book import Book
 from mulligan.ledger.records import JobRecord
 from mulligan.ledger.reports import failure_groups
-from mulligan.model.states import JobState
 from mulligan.model.text import plural
 
 _MOST_RETRIED_SHOWN = 10
@@ -48,8 +47,8 @@ def why(jobs: tuple[str, ...], run_name: str | None, state: str | None) -> None:
 
 def _notable(book: Book, hints: Hints) -> Iterator[tuple[JobRecord, str]]:
     """Each with what to say of those that it stands for."""
-    had_trouble = [job for job in book.troubled_jobs() if job.state is not JobState.FAILED]
-    for position, job in enumerate(had_trouble[:_MOST_RETRIED_SHOWN], 1):
+    had_trouble = book.troubled_job_ids()
+    for position, job in enumerate(map(book.job_by_id, had_trouble[:_MOST_RETRIED_SHOWN]), 1):
         rest = len(had_trouble) - position if position == _MOST_RETRIED_SHOWN else 0
         yield job, f"{plural(rest, 'more job')} had failed attempts. For all: {hints.command('why', '*')}" * bool(rest)
     for group in failure_groups(book):

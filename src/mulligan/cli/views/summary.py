@@ -55,7 +55,7 @@ def _describe(group: FailureGroup) -> Iterator[str]:
 def _remarks(book: Book) -> Iterator[str]:
     if notice := book.run().notice:
         yield notice
-    for (table, note), count in Counter((job.table_name, job.note) for job in book.jobs_in([JobState.HELD])).items():
+    for table, note, count in book.held_counts():
         yield f"Held: {plural(count, 'row') + f' of {table}' if table else plural(count, 'job')}, since {note}"
     if by_cause := book.failed_attempts_by_cause():
         yield "Failures along the way: " + ", ".join(f"{count:,} {cause}" for cause, count in by_cause.items())
