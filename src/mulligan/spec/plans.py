@@ -1,21 +1,19 @@
 """A jobs file, or a command with its flags, as a plan."""
 
-import os
 from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
 from mulligan.model.jobs import Bundle, Entry, Hook, Job, Plan, Script, Source
 from mulligan.model.pools import BackendSchema, Ladder
-from mulligan.model.text import printable
 from mulligan.model.transfers import Staging
-from mulligan.spec import limits, sbatch
+from mulligan.spec import limits
 from mulligan.spec.bundles import with_bundle
-from mulligan.spec.files import Folder, decode
-from mulligan.spec.flags import BATCH, as_jobs_file
+from mulligan.spec.files import Folder
+from mulligan.spec.flags import BATCH
 from mulligan.spec.goals import read_cost, read_deadline, read_learn
 from mulligan.spec.graph import Graph, Origin
-from mulligan.spec.nodes import Node, merged
+from mulligan.spec.nodes import Node
 from mulligan.spec.packing import unpacked
 from mulligan.spec.pitfalls import pitfalls
 from mulligan.spec.pools import Pools
@@ -23,77 +21,20 @@ from mulligan.spec.references import Checker, Role, Use, names_used, uses_in
 from mulligan.spec.retries import with_flags
 from mulligan.spec.rows import row_jobs, single_job
 from mulligan.spec.settings import UNSET, Settings, SettingsReader, read_hook
+from mulligan.spec.sources import read_source
 from mulligan.spec.staging import StagingCheck, read_staging
 from mulligan.spec.tables import Table, read_table
 from mulligan.spec.tables.columns import spellings
-from mulligan.spec.wording import listed, quoted, refusal
+from mulligan.spec.wording import listed, quoted
 
-_TOP_KEYS = ("name", "pools", "defaults", "jobs", "notify", "learn", "deadline", "max_cost", "bundle")
-_SMALLEST = "jobs: {hello: {run: echo hello}}"
 _MOST_WARNINGS = 20
 
 
 def load_plan(source: Source, backends: Mapping[str, BackendSchema]) -> Plan:
     """Raises InputError, with the file and line, for anything that is wrong."""
     warnings: list[str] = []
-    if source.document is not None:
-        folder, top = Folder(source.directory), _read_document(source.document)
-    elif source.file is None:
-        folder = Folder(source.directory)
-        top = as_jobs_file(source, folder, warnings)
-    else:
-        path = os.path.abspath(os.path.join(source.directory, source.file))
-        folder = Folder(os.path.dirname(path), os.path.dirname(source.file))
-        text = _read_text(source.file, Folder(source.directory), warnings)
-        if sbatch.is_script(source.file, text):
-            folder, top = Folder(source.directory), sbatch.as_jobs_file(source.file, text)
-        else:
-            top = _read_file(source.file, text)
+    folder, top = read_source(source, warnings)
     return _Planner(source, folder, Pools(top.get("pools"), backends, source.backend), warnings).plan(top)
-
-
-def _read_text(file: str, folder: Folder, warnings: list[str]) -> str:
-    try:
-        return decode(folder.read(file, limits.JOBS_FILE_BYTES), file, warnings)
-    except ValueError as error:
-        from shutil import which
-
-        hint = f" To run the command, write `-- {file}`." if which(file) else ""
-        raise refusal(f"the jobs file {error}{hint}") from None
-
-
-def _read_file(file: str, text: str) -> dict[str, Node]:
-    from mulligan.spec.document import parse_document
-
-    root = parse_document(text, file)
-    if isinstance(root.value, str):
-        raise root.error(f"this is not a jobs file, which looks like `{_SMALLEST}`. To run a command, put -- first.")
-    return {"name": root.holding(printable(os.path.splitext(os.path.basename(file))[0])), **_top(root)}
-
-
-def _read_document(document: str) -> dict[str, Node]:
-    import json
-
-    from mulligan.spec.values import node_of
-
-    top = _top(node_of(json.loads(document), "the jobs"))
-    return {"name": Node(printable(next(iter(top["jobs"].mapping()))), "name"), **top}
-
-
-def _top(root: Node) -> dict[str, Node]:
-    top = {}
-    for key, node in root.mapping(f"`{_SMALLEST}`").items():
-        if key not in _TOP_KEYS and not key.startswith(("x-", ".")):
-            is_job = isinstance(node.value, dict) and "run" in node.value
-            raise node.unknown("at the top of the file", _TOP_KEYS, ' Indent jobs under "jobs".' if is_job else "")
-        if node.value is not None:
-            top[key] = node
-    if "jobs" not in top or not top["jobs"].mapping("{hello: {run: echo hello}}"):
-        raise top.get("jobs", root).error(f"there are no jobs in this file. The smallest is `{_SMALLEST}`.")
-    if "bundle" in top:  # Short for the same key under `defaults`.
-        short = Node({"bundle": top["bundle"]}, "defaults", root.file, top["bundle"].line)
-        top["defaults"] = merged(short, top.get("defaults", short))
-    return top
 
 
 class _Planner:

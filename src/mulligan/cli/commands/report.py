@@ -5,6 +5,7 @@ import click
 
 from mulligan.cli import options, terminal
 from mulligan.cli.finding import open_run
+from mulligan.cli.report import files, page, snapshots
 
 _STANDARD_OUTPUT = "-"
 
@@ -29,8 +30,6 @@ def report(output: str, run_name: str | None, state: str | None) -> None:
       mulligan report
       mulligan report --run nightly -o nightly.html
     """
-    from mulligan.cli.report import files, page, snapshots  # `mulligan --help` imports every command.
-
     with open_run(state, run_name) as (_, book):
         snapshot = snapshots.take(book)
     html = page.render(snapshot)
