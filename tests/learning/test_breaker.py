@@ -12,16 +12,16 @@ def table(run, rows=500):
     return {"t": {"each": f"1..{rows}", "run": f"echo $item >> attempts; {run}"}}
 
 
-@pytest.mark.parametrize(("slots", "failure"), [("2", BUG), ("8", "exit 1")])
-def test_a_broken_table_is_held_after_a_few_attempts(project, slots, failure):
+@pytest.mark.parametrize(("rows", "slots", "failure"), [(500, "2", BUG), (60, "8", "exit 1")], ids=["a bug", "silent"])
+def test_a_broken_table_is_held_after_a_few_attempts(project, rows, slots, failure):
     others = {"other": {"run": "true"}, "after": {"run": "true", "after_any": ["t"]}}
-    project.jobs(table(f"test -e fixed || {failure}") | others, notify="cat >> notices", defaults=QUICKLY)
+    project.jobs(table(f"test -e fixed || {failure}", rows) | others, notify="cat >> notices", defaults=QUICKLY)
     summary = project("run", "jobs.yaml", "-j", slots, expect=1).stdout
     attempts = project.lines("attempts")
     assert len(attempts) <= 25
-    assert {"250", "251", "500"} & set(attempts) > {"500"}
-    assert "Held: 498 rows of t" in summary
-    assert project.states().items() >= {"other": "succeeded", "after": "waiting", "t/100": "held"}.items()
+    assert {str(rows // 2 + 1), str(rows)} < set(attempts)
+    assert f"Held: {rows - 2} rows of t, since no row of t has succeeded" in summary
+    assert project.states().items() >= {"other": "succeeded", "after": "waiting", "t/40": "held"}.items()
 
     project("run", "jobs.yaml", expect=1)
     assert project.lines("attempts") == attempts

@@ -32,14 +32,21 @@ def test_an_outage_pauses_launches_and_costs_no_budget(project, flags):
     assert {attempt["refund"] for attempt in failures} == {"outage"}
 
 
+def test_a_few_dead_addresses_at_the_start_of_a_table_do_not_pause_the_rest_for_a_day(project):
+    rows = {"each": "1..12", "run": f"[ $item -gt 5 ] || {{ {FETCH}; }}", "retry": {"transient": 1, "backoff": "0.5s"}}
+    project.jobs({"t": rows}, pools={"p": {"max_running": 1}})
+    assert "The outage is over" in project("run", "jobs.yaml", expect=1).stderr
+    assert project.status()["counts"] == {"succeeded": 7, "failed": 5}
+
+
 def test_a_hung_attempt_is_retried_and_one_that_keeps_working_is_left_alone(project):
-    ticks = "for n in 1 2 3 4 5 6 7 8 9 10; do sleep 0.3; echo $n {}; done"
+    ticks = "for n in 1 2 3 4 5 6 7 8; do sleep 0.3; echo $n {}; done"
     jobs = {
         "hangs": {"run": "echo starting; [ $MULLIGAN_ATTEMPT = 2 ] || sleep 600"},
         "prints": {"run": ticks.format("")},
         "saves": {"run": ticks.format('> "$MULLIGAN_CHECKPOINT/n"')},
     }
-    project.jobs(jobs, defaults={"stall": "2s", "resources": {"time": "10m"}})
+    project.jobs(jobs, defaults={"stall": "2s", "retry": {"backoff": "0s"}, "resources": {"time": "10m"}})
     project("run", "jobs.yaml", "-j", "3")
     assert [project.history(name, "cause") for name in jobs] == [["unknown", None], [None], [None]]
     assert project.history("hangs", "evidence")[0] == "its log and checkpoint stood still for 2s"

@@ -1,5 +1,7 @@
 """The lessons on their own, at times and sizes that real processes cannot reach."""
 
+from random import Random
+
 import pytest
 from msgspec.structs import replace
 
@@ -8,14 +10,16 @@ from mulligan.model.decisions import Failure, History
 from mulligan.model.jobs import Entry
 from mulligan.model.learning import EVERYTHING, Candidate, Sighting
 from mulligan.model.pools import Pool, Price, Step
-from mulligan.model.resources import NOTHING
+from mulligan.model.resources import NOTHING, Resources
 from mulligan.model.retry import Retry
-from mulligan.model.units import DAY, HOUR
+from mulligan.model.units import DAY, GIB, HOUR
 from mulligan.policy import Terms
 from mulligan.policy.learning.experience import Experience
 from mulligan.policy.learning.nodes import Nodes
 from mulligan.policy.learning.outages import Outages
+from mulligan.policy.learning.siblings import Siblings
 from mulligan.policy.learning.survival import estimate
+from mulligan.policy.learning.tails import nearly_all
 
 
 def attempt(job, at, cause=None, node="good", entry="t", signature="same"):
@@ -24,6 +28,39 @@ def attempt(job, at, cause=None, node="good", entry="t", signature="same"):
 
 def test_a_bound_passes_its_weight_to_what_is_larger():
     assert estimate([1, 3], [2, 4], beyond=[2]) == [(1, 0.25), (3, 0.375), (8, 0.375)]
+
+
+def test_peaks_under_a_ceiling_get_little_headroom_however_small_the_others_are():
+    assert 10.1 < nearly_all([1, 3, 6, *[10, 10.05, 10.1] * 6]) < 11
+
+
+@pytest.mark.parametrize("spread", [0.1, 0.4, 0.8])
+def test_about_one_peak_in_fifty_is_above_the_estimate(spread):
+    dice = Random(1)
+    samples = ([dice.lognormvariate(0, spread) for _ in range(150)] for _ in range(100))
+    assert 0.005 < sum(sum(peak > nearly_all(it[:100]) for peak in it[100:]) for it in samples) / 5000 < 0.03
+
+
+def test_rows_that_ask_for_different_amounts_are_compared_in_proportion():
+    small, large = Resources(memory=GIB, time=HOUR), Resources(memory=64 * GIB, time=DAY)
+    siblings = Siblings([small, large], remembered_peaks=[50 * GIB])
+    for job in range(20):
+        siblings.saw(replace(attempt(job, 1), asked=small, size=small, peak=GIB // 4, ended=1 + HOUR / 2))
+    assert 16 * GIB < siblings.enough_memory(large) < 21 * GIB
+    assert GIB / 4 < siblings.enough_memory(small) < 0.4 * GIB
+    assert siblings.usual_duration(large) == pytest.approx(DAY / 2)
+    for job in 20, 21:
+        siblings.saw(replace(attempt(job, 1, Cause.TIMEOUT), asked=large, size=large, ended=1 + DAY))
+    assert siblings.more_time(small) == (2 * HOUR, 2)
+
+
+def test_an_outage_of_many_jobs_stops_pausing_the_others_once_one_gets_through():
+    outages = Outages()
+    for job in range(5):
+        outages.saw(attempt(job, 1 + job, Cause.TRANSIENT, entry=str(job)))
+    assert outages.current.pauses("another")
+    outages.look_at([attempt(9, 10, entry="long")], now=60)
+    assert (outages.current.pauses("another"), outages.current.pauses("0")) == (False, True)
 
 
 def test_an_outage_is_probed_for_a_day_and_no_longer():
@@ -69,7 +106,7 @@ def test_a_job_that_had_nowhere_else_to_go_is_not_refunded(nodes):
 @pytest.mark.parametrize(("tries", "preemptions", "pool"), [(None, 3, "spot"), (None, 6, "regular"), (3, 3, "regular")])
 def test_an_unlucky_job_stays_on_good_spot_for_longer_unless_its_tries_were_written(tries, preemptions, pool):
     ladder = Step(Pool("spot", spot=True, price=Price(cpu=1)), tries), Step(Pool("regular", price=Price(cpu=3)))
-    experience = Experience({"t": range(50)}, {})
+    experience = Experience({"t": range(50)}, {"t": Siblings([NOTHING])})
     for job in range(40):
         experience.saw(
             replace(attempt(job, 1, Cause.PREEMPTED if job < 5 else None), pool="spot", ended=2 + job), EVERYTHING
@@ -77,6 +114,39 @@ def test_an_unlucky_job_stays_on_good_spot_for_longer_unless_its_tries_were_writ
     history = History(failures=(Failure(Cause.PREEMPTED, Cause.PREEMPTED, "spot", 5),) * preemptions)
     job = Candidate(45, Entry("t", "true", ladder), NOTHING)
     assert experience.place(job, Terms.of(ladder, Retry()), history, now=100).pool.name == pool
+
+
+def placed_after(sightings, ladder, asked=NOTHING, entry="t"):
+    experience = Experience({}, {name: Siblings([asked]) for name in ("t", "short")})
+    for it in sightings:
+        experience.saw(replace(it, asked=asked), EVERYTHING)
+    job = Candidate(999, Entry(entry, "true", ladder), asked)
+    return experience.place(job, Terms.of(ladder, Retry()), History(size=asked), now=DAY)
+
+
+@pytest.mark.parametrize(("entry", "lost", "pool"), [("t", 30, "regular"), ("short", 30, "spot"), ("t", 5, "spot")])
+def test_spot_is_skipped_by_jobs_that_are_too_long_for_it_but_not_for_one_lost_machine(entry, lost, pool):
+    ladder = Step(Pool("spot", spot=True, price=Price(cpu=1))), Step(Pool("regular", price=Price(cpu=3)))
+    sightings = [replace(attempt(job, 1, Cause.PREEMPTED), pool="spot", ended=600) for job in range(lost)]
+    sightings += [replace(attempt(job, 1), pool="regular", ended=HOUR) for job in range(lost)]
+    placement = placed_after([*sightings, attempt(100, 1, entry="short")], ladder, entry=entry)
+    assert placement.pool.name == pool
+    assert ("not on spot, since only" in (placement.lesson or "")) == (pool == "regular")
+
+
+@pytest.mark.parametrize(("peak", "took", "pool"), [(62, 3.5, "cheap"), (90, 3.5, "large"), (62, 5, "large")])
+def test_a_learned_size_leaves_the_cheap_pool_only_if_most_rows_outgrow_it(peak, took, pool):
+    ladder = Step(Pool("cheap", max=Resources(memory=64 * GIB, time=4 * HOUR))), Step(Pool("large"))
+    asked = Resources(memory=32 * GIB, time=3 * HOUR)
+    sightings = [
+        replace(attempt(job, 1, cause), size=asked, peak=peak * GIB, ended=1 + hours * HOUR)
+        for job in range(4)
+        for cause, hours in [(Cause.MEMORY, 1), (Cause.TIMEOUT, 3), (None, took)]
+    ]
+    placement = placed_after(sightings, ladder, asked)
+    assert placement.pool.name == pool
+    assert placement.resources.memory > peak * GIB
+    assert placement.resources.time > took * HOUR
 
 
 def test_jobs_that_fail_everywhere_blame_no_node():

@@ -8,16 +8,6 @@ def first_pools(project):
     return [job["attempts"][0]["pool"] for job in project.status()["jobs"]]
 
 
-def test_spot_is_skipped_by_jobs_that_are_too_long_for_it(project):
-    long = "[ $MULLIGAN_POOL = regular ] || { sleep 0.1; kill $$; }; sleep 0.4"
-    jobs = {"long": {"each": "1..12", "run": long}, "short": {"each": "1..12", "run": "true"}}
-    project.jobs(jobs, pools=POOLS, defaults=LADDER)
-    project("run", "jobs.yaml", "-j", "4")
-    assert project.history("long/12", "pool") == ["regular"]
-    assert project.history("short/12", "pool") == ["spot"]
-    assert "not on spot, since only" in project("why", "long/12").stdout
-
-
 def test_a_deadline_leaves_spot_in_time_for_the_job_and_what_follows_it(project):
     def job(time, **keys):
         return {"run": "true", "resources": {"time": time}, **keys}
@@ -48,7 +38,8 @@ def test_max_cost_stops_launching_until_it_is_raised(project):
         )
 
     write(3)
-    assert "reached its max_cost of 3" in project("run", "jobs.yaml", "-j", "2", expect=1).stdout
+    result = project("run", "jobs.yaml", "-j", "2", expect=1)
+    assert "reached its max_cost of 3 (raise it to go on)" in result.stdout
     assert project.status()["counts"]["succeeded"] <= 4
     assert project.status()["cost"] >= 3
     write(1000)

@@ -4,20 +4,23 @@ from collections import Counter
 from collections.abc import Sequence
 from math import inf
 
-from mulligan.engine import notices
+from mulligan.engine import notices, refunds
 from mulligan.engine.board import Board
 from mulligan.engine.graph import Node
 from mulligan.engine.hooks import Hooks
 from mulligan.engine.lessons import Lessons
 from mulligan.engine.observer import News
 from mulligan.ledger.records import AttemptRecord
-from mulligan.model.learning import Lesson
+from mulligan.model.learning import Lesson, Refund
 from mulligan.model.states import LIVE, JobState, Stop
 from mulligan.model.text import plural
 from mulligan.policy.learning.money import Purse
 from mulligan.policy.learning.outages import Outage
 
 _LOOK_AT_A_PROBE_EVERY = 2.0
+_PAUSED = "Launches are paused for an outage, and one job at a time probes it"
+_SPOKEN_FOR = "Launches wait, since the attempts under way are expected to reach max_cost."
+_SCOUTING = "Rows with `memory: auto` wait until the first few have shown what they need."
 
 
 class Brakes:
@@ -30,6 +33,8 @@ class Brakes:
         self._held_tables: set[str] = set()
         self._tripped: set[str] = set()
         self._notice, self._was_broke = board.book.run().notice, self._purse.is_empty
+        self._kept_back: Node | None = None  # The latest, for the notice.
+        self._said: set[str] = set()
         self.next_due = inf
         for node, attempt in board.live_attempts():
             self.launched(node, attempt)
@@ -41,26 +46,28 @@ class Brakes:
         self._tripped = set(filter(self._has_tripped, self._held_tables))
 
     def must_wait(self, node: Node, now: float) -> bool:
-        experience = self._lessons.experience
-        if experience is None or node.job is None:
+        if self._lessons.experience is None:
             return False
-        if self._purse.is_spoken_for:
+        if reason := self._why_kept_back(node):
+            self._kept_back = node
+            self._post(self._notice or reason)
+            if reason not in self._said:
+                self._said.add(reason)
+                self._say(reason)
             return True
         if outage := self._outage_for(node):
-            return bool(self._probes) or now < outage.next_probe
-        table = node.job.table
-        if table is None or self._lessons.deadline < inf or node.record.attempts:
-            return False
-        return self._live[table] >= experience.most_at_once(node.job, len(self._lessons.rows[table]))
+            is_probed = any(map(self._outage_for, self._probes))
+            return is_probed or now < outage.next_probe(node.record.id in outage.jobs)
+        return False
 
     def launched(self, node: Node, attempt: AttemptRecord) -> None:
         self._live[node.record.table_name] += 1
         if (outage := self._outage_for(node)) and attempt.created >= outage.noticed:
             self._probes.add(node)
         price, experience = self._board.pools[attempt.pool].price, self._lessons.experience
-        if price and experience and self._purse.most < inf:
+        if price and experience and node.job and self._purse.most < inf:
             siblings = experience.siblings.get(node.record.table_name or "")
-            duration = (siblings and siblings.usual_duration()) or attempt.resources.time or 0
+            duration = (siblings and siblings.usual_duration(node.job.resources)) or attempt.resources.time or 0
             self._purse.commit(node.record.id, price.of(attempt.resources, duration))
 
     def left(self, node: Node, attempt: AttemptRecord) -> None:
@@ -80,15 +87,16 @@ class Brakes:
         experience = self._lessons.experience
         if experience is None:
             return
-        outages = experience.outages
+        outages, running = experience.outages, experience.running.values()
         # A backend that has yet to answer may know that the probe has failed.
-        outlasted = outages.ends_at(experience.running.values())
-        if outlasted <= now and not self._board.fleet.is_busy():
-            outages.end()
+        if outages.current and not self._board.fleet.is_busy():
+            outages.look_at(running, now)
         self.next_due = inf
         if outage := outages.current:
-            probe = outage.next_probe if outage.next_probe > now else inf
-            self.next_due = min(probe, outlasted if outlasted > now else now + _LOOK_AT_A_PROBE_EVERY)
+            look, probes = outages.next_look(running), map(outage.next_probe, (True, False))
+            self.next_due = min(
+                [look if look > now else now + _LOOK_AT_A_PROBE_EVERY, *(at for at in probes if at > now)]
+            )
         else:
             self._probes.clear()
         self._announce(outages.current)
@@ -105,25 +113,37 @@ class Brakes:
         return outage if is_paused else None
 
     def _announce(self, outage: Outage | None) -> None:
-        notice = (
-            f"Launches are paused for an outage, and one job at a time probes it: {outage.first.evidence}"
-            if outage
-            else None
-        )
-        if (notice is None) != (self._notice is None):
+        paused = f"{_PAUSED}: {outage.first.evidence}" if outage else None
+        if bool(paused) != (self._notice or "").startswith(_PAUSED):
+            self._say(paused or "The outage is over. Launches go on.")
+        waiter = self._kept_back
+        self._post(paused or (self._why_kept_back(waiter) if waiter and waiter.is_offered else None))
+
+    def _post(self, notice: str | None) -> None:
+        if notice != self._notice:
             self._notice, run = notice, self._board.book.run()
             run.notice = notice
             self._board.book.save_run(run)
-            self._say(notice or "The outage is over. Launches go on.")
+
+    def _why_kept_back(self, node: Node) -> str | None:
+        if self._purse.is_spoken_for:
+            return _SPOKEN_FOR
+        job, lessons = node.job, self._lessons
+        if not (job and job.table and lessons.experience) or lessons.deadline < inf or node.record.attempts:
+            return None
+        if self._live[job.table] < lessons.experience.most_at_once(job, len(lessons.rows[job.table])):
+            return None
+        # A row that may not be restarted is never given less, so it would wait for nothing.
+        return _SCOUTING if refunds.is_allowed(self._board, node, Refund.SIZING) else None
 
     def _why_held(self, node: Node) -> str | None:
         if self._purse.is_empty:
-            return f"the run has reached its max_cost of {self._purse.most:g}"
+            return f"the run has reached its max_cost of {self._purse.most:g} (raise it to go on)"
         experience = self._lessons.experience
         breaker = experience.breakers.get(node.record.table_name or "") if experience else None
         if breaker and breaker.holds(node.record.id):
             first = next(iter(breaker.alike.values()))
-            return f"no row of its table has succeeded, and several failed alike ({first.evidence})"
+            return f"no row of {first.entry} has succeeded, and several failed alike ({first.evidence})"
         return None
 
     def _is_suspect(self, table: str) -> bool:

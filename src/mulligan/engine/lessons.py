@@ -17,6 +17,7 @@ from mulligan.model.learning import Candidate, Refund, Sighting
 
 if TYPE_CHECKING:
     from mulligan.policy.learning.experience import Experience
+    from mulligan.policy.learning.siblings import Siblings
 
 _RUNS_REMEMBERED = 5
 _SIGHTINGS_A_PLACEMENT_LASTS = 16
@@ -106,7 +107,7 @@ class Lessons:
                 if node.job.table:
                     self.rows[node.job.table].append(node)
         tables = {name: [node.record.id for node in rows] for name, rows in self.rows.items()}
-        self.experience = experience = Experience(tables, self._remembered_peaks())
+        self.experience = experience = Experience(tables, self._siblings())
         for attempt in self._board.book.ended_attempts():
             if (owner := self.nodes.get(attempt.job_id)) and owner.job:
                 experience.saw(_sighting(owner, attempt), owner.job.entry.learn)
@@ -116,13 +117,20 @@ class Lessons:
         self.has_news = True
         return experience
 
-    def _remembered_peaks(self) -> dict[str, list[float]]:
-        entries = (node.job.entry for node in self.nodes.values() if node.job) if self._has_auto else ()
-        peaks: dict[str, list[float]] = {entry.name: [] for entry in entries if entry.has_auto_memory}
+    def _siblings(self) -> "dict[str, Siblings]":
+        """For each table, and each other job that has `memory: auto`."""
+        from mulligan.policy.learning.siblings import Siblings
+
+        requests, peaks = defaultdict(set), dict[str, list[float]]()
+        for job in filter(None, (node.job for node in self.nodes.values())):
+            if job.table or job.entry.has_auto_memory:
+                requests[job.entry.name].add(job.resources)
+            if job.entry.has_auto_memory:
+                peaks[job.entry.name] = []
         for name, peak in self._board.book.earlier_peaks(_RUNS_REMEMBERED) if peaks else ():
             if name in peaks:
                 peaks[name].append(peak)
-        return peaks
+        return {name: Siblings(sizes, peaks.get(name, ())) for name, sizes in requests.items()}
 
 
 def _sighting(node: Node, attempt: AttemptRecord) -> Sighting:
@@ -144,4 +152,5 @@ def _sighting(node: Node, attempt: AttemptRecord) -> Sighting:
         signature=attempt.fingerprint or f"{attempt.cause} {attempt.exit_code}",
         refund=attempt.refund,
         is_outdated=attempt.number <= record.granted_after or record.stale is not None,
+        asked=node.job.resources if node.job else record.requested,
     )

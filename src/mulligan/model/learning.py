@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from mulligan.model.causes import Cause
-from mulligan.model.resources import Resources
+from mulligan.model.resources import NOTHING, Resources
 
 if TYPE_CHECKING:
     from mulligan.model.jobs import Entry
@@ -65,6 +65,7 @@ class Sighting(Struct, frozen=True, gc=False):
     signature: str | None = None  # Equal for failures that are alike, even those with no text.
     refund: Refund | None = None
     is_outdated: bool = False  # From before an edit or a `retry`.
+    asked: Resources = NOTHING  # By its job, as written.
 
     @property
     def ran(self) -> float:

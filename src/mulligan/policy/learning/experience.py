@@ -25,15 +25,15 @@ from mulligan.policy.learning.survival import quantile
 from mulligan.policy.terms import Terms
 
 _NEARLY_ALL = 0.95
-_FEWEST_SCOUTS, _MOST_SCOUTS = 2, 6
+_FEWEST_SCOUTS, _SCOUTS_IF_ALIKE, _MOST_SCOUTS = 2, 6, 12
 
 
 class Experience:
-    def __init__(self, tables: Mapping[str, Sequence[int]], remembered_peaks: Mapping[str, Sequence[float]]) -> None:
+    def __init__(self, tables: Mapping[str, Sequence[int]], siblings: Mapping[str, Siblings]) -> None:
         self.running: dict[int, Sighting] = {}
         self.outages, self.nodes = Outages(), Nodes(self.running.values)
         self.breakers = {name: Breaker(rows) for name, rows in tables.items() if len(rows) >= SMALLEST_TABLE}
-        self.siblings = {name: Siblings(remembered_peaks.get(name, ())) for name in {*tables, *remembered_peaks}}
+        self.siblings = siblings
         self._lifetimes: defaultdict[str, Lifetimes] = defaultdict(Lifetimes)
 
     def started(self, it: Sighting) -> None:
@@ -91,7 +91,7 @@ class Experience:
         memory, time = (
             (better.resources.get(it) or inf) / (queued.resources.get(it) or 1e30) for it in ("memory", "time")
         )
-        is_resized = (better.resources.memory and not 0.7 < memory < 1.1) or (better.resources.time and time > 1.1)
+        is_resized = (better.resources.memory and not 0.7 < memory < 1.05) or (better.resources.time and time > 1.1)
         has_left_spot = queued.pool.spot and not better.pool.spot
         return bool(is_resized or has_left_spot or self.nodes.has_banned_since(queued.pool.backend, since))
 
@@ -100,18 +100,21 @@ class Experience:
         if not row.entry.has_auto_memory or Lesson.SIZING not in row.entry.learn:
             return inf
         siblings = self.siblings[row.entry.name]
-        if siblings.finished >= _FEWEST_SCOUTS:
-            is_most_saved = 4 * (siblings.enough_memory(row.resources.memory) or 0) <= (row.resources.memory or inf)
-            if is_most_saved or siblings.finished >= _MOST_SCOUTS:
+        if siblings.finished >= _MOST_SCOUTS:
+            return inf
+        # The first to finish are the smallest, so where peaks differ, they say little of the rest.
+        if siblings.finished >= _FEWEST_SCOUTS and siblings.do_peaks_agree:
+            is_most_saved = 4 * (siblings.enough_memory(row.resources) or 0) <= (row.resources.memory or inf)
+            if is_most_saved or siblings.finished >= _SCOUTS_IF_ALIKE:
                 return inf
         return max(_FEWEST_SCOUTS, rows // 20, 3 * siblings.finished)
 
     def leaves_spot_at(self, job: Candidate, history: History, size: Resources, now: float) -> float:
         """A spot attempt can be lost at its very end, and there must then be time for a whole one elsewhere."""
         siblings = self.siblings.get(job.entry.name)
-        longest = (
-            quantile(siblings.durations(now), _NEARLY_ALL) if siblings and siblings.usual_duration() else size.time
-        )
+        longest = size.time
+        if siblings and siblings.usual_duration(job.requested):
+            longest = quantile(siblings.durations(job.requested, now), _NEARLY_ALL)
         return (
             job.due - 2 * max(longest, history.longest_run)
             if longest
@@ -130,6 +133,10 @@ class Experience:
             return size, lessons
         for dimension, cause, (wanted, lesson) in self._proposals(job, terms, history, pool, siblings):
             amount = min(wanted, terms.allowances[cause].max, ladder.most(terms, dimension))
+            room = pool.max.get(dimension)
+            # The next step may cost far more, which a little headroom or a few large rows do not justify.
+            if room and amount > room and not siblings.do_most_outgrow(room, dimension, job.requested):
+                amount = room
             if amount != size.get(dimension):
                 size = size.having(dimension, int(amount))
                 lessons.append(lesson.format(format_size(amount) if dimension == "memory" else format_duration(amount)))
@@ -140,7 +147,7 @@ class Experience:
     ) -> Iterator[tuple[str, Cause, tuple[float, str]]]:
         asked, size = job.requested, history.size
         may_shrink = job.entry.has_auto_memory and size.memory == asked.memory and not history.was_cut_too_far
-        enough = siblings.enough_memory(asked.memory) if may_shrink and may_restart(terms, Cause.MEMORY) else None
+        enough = siblings.enough_memory(asked) if may_shrink and may_restart(terms, Cause.MEMORY) else None
         price, growth = (
             pool.price if pool.price and pool.price.memory else USUAL_PRICE,
             terms.allowances[Cause.MEMORY].grow,
@@ -148,17 +155,11 @@ class Experience:
         if enough and enough < (asked.memory or inf):
             yield "memory", Cause.MEMORY, (enough, f"with {{}}, from {plural(siblings.peaks_known, 'earlier peak')}")
         elif growth > 1.01 and (more := siblings.more_memory(asked, price, growth)) and more[0] > (size.memory or inf):
-            yield (
-                "memory",
-                Cause.MEMORY,
-                (more[0], f"with {{}}, since {format_size(asked.memory or 0)} was too little for {more[1]} rows"),
-            )
-        if (more := siblings.more_time(asked.time)) and more[0] > (size.time or inf):
-            yield (
-                "time",
-                Cause.TIMEOUT,
-                (more[0], f"with {{}}, since {format_duration(asked.time or 0)} was too short for {more[1]} rows"),
-            )
+            request = "the request" if siblings.do_requests_differ else format_size(asked.memory or 0)
+            yield "memory", Cause.MEMORY, (more[0], f"with {{}}, since {request} was too little for {more[1]} rows")
+        if (more := siblings.more_time(asked)) and more[0] > (size.time or inf):
+            request = "the limit" if siblings.do_requests_differ else format_duration(asked.time or 0)
+            yield "time", Cause.TIMEOUT, (more[0], f"with {{}}, since {request} was too short for {more[1]} rows")
 
     def _spot_or_not(
         self, job: Candidate, terms: Terms, history: History, usual: Placement, now: float
@@ -191,7 +192,7 @@ class Experience:
         if Lesson.SPOT not in job.entry.learn or keeps_its_work or not lifetimes.is_known:
             return None
         cheap, full = (it.pool.price.of(it.resources, HOUR) if it.pool.price else 0 for it in (spot, regular))
-        durations = siblings.durations(now) if siblings else ()
+        durations = siblings.durations(job.requested, now) if siblings else ()
         return lifetimes.prospects(durations, history.longest_run, cheap / full, now) if cheap and full else None
 
 

@@ -1,4 +1,7 @@
-"""Many passing faults at once are one outage: launches pause, and one job at a time probes for its end."""
+"""Many passing faults at once are one outage: launches pause, and one job at a time probes for its end.
+
+Jobs that it has struck take turns with jobs that it has not, in case the first few only had bad addresses.
+"""
 
 from collections.abc import Iterable
 from math import inf
@@ -18,12 +21,14 @@ class Outage:
         self.first = next(it for it in failures if it.cause is Cause.TRANSIENT)
         self.began, self.noticed = failures[0].ended, failures[-1].ended
         self.entries, self.jobs = set[str](), set[int]()
-        self.last, self._longest = failures[-1], 0.0
+        self.last, self._longest, self.spares_some = failures[-1], 0.0, False
+        self._last_probe = {True: self.noticed, False: self.noticed}  # By whether its job had been struck before.
         for it in failures:
             self.add(it)
 
     def add(self, it: Sighting) -> None:
         self.last = it
+        self._last_probe[it.job in self.jobs] = max(it.ended, self.noticed)
         self.jobs.add(it.job)
         if it.cause is Cause.TRANSIENT:
             self.entries.add(it.entry)
@@ -31,15 +36,15 @@ class Outage:
 
     def pauses(self, entry: str) -> bool:
         """Only what it has been seen to strike, unless that is so many that it may strike anything."""
-        return entry in self.entries or len(self.entries) >= _MANY
+        return entry in self.entries or (len(self.entries) >= _MANY and not self.spares_some)
 
-    @property
-    def next_probe(self) -> float:
-        return self.last.ended + min(max(_SOONEST_PROBE, (self.last.ended - self.began) / 4), _LATEST_PROBE)
+    def next_probe(self, by_a_struck_job: bool) -> float:
+        last = self._last_probe[by_a_struck_job]
+        return last + min(max(_SOONEST_PROBE, (last - self.began) / 4), _LATEST_PROBE)
 
     def outlasted_at(self, it: Sighting) -> float:
         """When this running attempt will have got well past the point at which the others failed."""
-        is_telling = it.entry in self.entries and it.started is not None and it.started > (self.last.started or 0)
+        is_telling = self.pauses(it.entry) and it.started is not None and it.started > (self.last.started or 0)
         return (it.started or 0) + self.patience if is_telling else inf
 
     @property
@@ -73,19 +78,27 @@ class Outages:
         self.current.add(it)
         return [it]
 
-    def end(self) -> None:
-        self._on_their_own |= self.current.jobs if self.current else set()
-        self.current = None
+    def look_at(self, running: Iterable[Sighting], now: float) -> None:
+        for it in running:
+            self._conclude_from(it, now)
 
-    def ends_at(self, running: Iterable[Sighting]) -> float:
+    def next_look(self, running: Iterable[Sighting]) -> float:
         outage = self.current
         return min(map(outage.outlasted_at, running), default=inf) if outage else inf
+
+    def _conclude_from(self, it: Sighting, now: float) -> None:
+        if not (self.current and self.current.outlasted_at(it) < now):
+            return
+        if it.entry in self.current.entries:
+            self._on_their_own |= self.current.jobs
+            self.current = None
+        else:
+            self.current.spares_some = True
 
     def _got_through(self, it: Sighting, started: float) -> None:
         self._last_good_start[it.entry] = max(started, self._last_good_start.get(it.entry, 0))
         self._has_given_up &= it.cause is not None
-        if self.current and self.current.outlasted_at(it) < inf:
-            self.end()
+        self._conclude_from(it, now=inf)
         if any(failure.entry == it.entry and (failure.started or 0) < started for failure in self._recent):
             self._recent = []
 

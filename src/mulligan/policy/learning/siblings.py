@@ -1,7 +1,8 @@
 """What the rows of one table have needed, and so what the next should ask for."""
 
 from collections.abc import Callable, Collection, Iterable
-from math import ceil, exp, floor, log, log2, sqrt
+from math import ceil, floor, log2, sqrt
+from statistics import fmean
 from typing import TypeVar, cast
 
 from mulligan.model.causes import Cause
@@ -10,6 +11,7 @@ from mulligan.model.pools import Price
 from mulligan.model.resources import Resources
 from mulligan.model.units import HOUR, MIB
 from mulligan.policy.learning.survival import Distribution, Refits, coarse, estimate
+from mulligan.policy.learning.tails import nearly_all
 
 Answer = TypeVar("Answer")
 
@@ -19,10 +21,8 @@ _HEADROOM = 1.1
 _SHARE_LOST_TO_A_KILL = 0.5  # Of a whole run's cost.
 _RARE = 0.02
 _LONGER = (1.1, 1.3, 1.7)
-# For sizing down: peaks are taken as log-normal, and with few of them, as widely spread.
-_SAFE_DEVIATIONS, _PRIOR_SPREAD, _PRIOR_WEIGHT = 2.05, 0.4, 1.5
-_MOST_ABOVE = 1.25
-_LEAST_SPARE, _SAVING_KEPT = 32 * MIB, 0.04
+_ALL_BUT_ROUNDING = 1 - 1e-9
+_LEAST_SPARE, _SAVING_KEPT = 32 * MIB, 0.05
 
 
 class _Needs:
@@ -44,12 +44,18 @@ class _Needs:
 
 
 class Siblings:
-    def __init__(self, remembered_peaks: Iterable[float] = ()) -> None:
+    """Where rows ask for different amounts, each is reckoned as if it had asked for the most."""
+
+    def __init__(self, requests: Collection[Resources], remembered_peaks: Iterable[float] = ()) -> None:
+        memories, times = {it.memory or 0 for it in requests}, {it.time or 0 for it in requests}
+        self._most = Resources(memory=max(memories) or None, time=max(times) or None)
+        self.do_requests_differ = len(memories) > 1 or len(times) > 1
         self.running: dict[int, Sighting] = {}
         self.has_progressed = False
         self._memory, self._time, self._timed_out = _Needs(), _Needs(), set[int]()
         self._killed = set[int]()
-        for position, peak in enumerate(remembered_peaks):
+        # What an earlier run's rows asked for is not known, so their peaks could not be scaled.
+        for position, peak in enumerate(remembered_peaks if len(memories) == 1 else ()):
             self._memory.note(-1 - position, peak, is_known=True)
         self._refits, self._answers = Refits(), dict[object, object]()
 
@@ -62,44 +68,64 @@ class Siblings:
         """Rows, or earlier peaks. A backend may report no peaks at all."""
         return max(len(self._memory.known), len(self._time.known))
 
+    @property
+    def do_peaks_agree(self) -> bool:
+        peaks = [peak + _LEAST_SPARE for peak in self._memory.known.values()]
+        return not peaks or (not self._memory.exceeded and max(peaks) <= _HEADROOM * min(peaks))
+
     def saw(self, it: Sighting) -> None:
         self._refits.count()
-        if it.cause is Cause.MEMORY and it.size.memory:
-            self._memory.note(it.job, it.size.memory, is_known=False)
+        if it.cause is Cause.MEMORY and (given := self._memory_given(it)):
+            self._memory.note(it.job, given, is_known=False)
             self._killed.add(it.job)
         elif it.cause is None and (need := self._memory_needed(it)):
             self._memory.note(it.job, need, is_known=True)
         if it.cause is Cause.TIMEOUT:
             self._timed_out.add(it.job)
         if it.cause in (None, Cause.TIMEOUT, Cause.PREEMPTED):
-            self._time.note(it.job, it.ran, is_known=it.cause is None)
+            self._time.note(it.job, it.ran / self._scale(it.asked, "time"), is_known=it.cause is None)
         if it.cause in (Cause.MEMORY, Cause.TIMEOUT) and len(self._killed) + len(self._timed_out) < 4 * _AGREEMENT:
             self._answers.clear()
 
     def more_memory(self, asked: Resources, price: Price, growth: float) -> tuple[int, int] | None:
-        """The start of least expected cost if that is above the request, and how many rows it was too little for."""
+        """The start of least expected cost if that is above the request, and how many rows outgrew theirs."""
         if not asked.memory or len(self._killed) < _AGREEMENT:
             return None
         return self._cached(("more", asked, price, growth), lambda: self._more_memory(asked, price, growth))
 
-    def enough_memory(self, asked: int | None) -> int | None:
+    def enough_memory(self, asked: Resources) -> int | None:
         """What nearly every row will fit in. Keeping a little of the saving makes kills much rarer."""
         if not self._memory.known:
             return None
-        usual = self._cached("enough", self._enough_memory)
-        return _rounded(usual + _SAVING_KEPT * max(0, (asked or 2 * usual) - usual))
+        need = (self._cached("enough", self._enough_memory) - _LEAST_SPARE) * self._scale(
+            asked, "memory"
+        ) + _LEAST_SPARE
+        return _rounded(need + _SAVING_KEPT * max(0, (asked.memory or 2 * need) - need), steps=32)
 
-    def more_time(self, asked: float | None) -> tuple[int, int] | None:
+    def more_time(self, asked: Resources) -> tuple[int, int] | None:
         """An unused limit is not billed, so it is set well clear of what has been needed."""
-        if not asked or len(self._timed_out) < _AGREEMENT:
+        if not asked.time or len(self._timed_out) < _AGREEMENT:
             return None
-        return self._cached(("time", asked), lambda: self._more_time(asked))
+        factor, count = self._cached("time", lambda: self._more_time(self._most.time or 0))
+        return (ceil(factor * asked.time), count) if factor else None
 
-    def durations(self, now: float) -> Distribution:
-        return self._cached("durations", lambda: self._durations(now))
+    def do_most_outgrow(self, amount: float, dimension: str, asked: Resources) -> bool:
+        needs = self._memory if dimension == "memory" else self._time
+        limit = amount / self._scale(asked, dimension) * _ALL_BUT_ROUNDING
+        rows = len(needs.known) + len(needs.exceeded) + len(self.running)
+        return self._cached(("most", dimension, limit), lambda: 2 * needs.count_above(limit) > max(_AGREEMENT, rows))
 
-    def usual_duration(self) -> float | None:
-        return self._cached("usual", lambda: _mean(self._time.known.values())) if self._time.known else None
+    def durations(self, asked: Resources, now: float) -> Distribution:
+        return _scaled(self._cached("durations", lambda: self._durations(now)), self._scale(asked, "time"))
+
+    def usual_duration(self, asked: Resources) -> float | None:
+        if not self._time.known:
+            return None
+        return self._cached("usual", lambda: fmean(self._time.known.values())) * self._scale(asked, "time")
+
+    def _scale(self, asked: Resources, dimension: str) -> float:
+        own, most = asked.get(dimension), self._most.get(dimension)
+        return own / most if own and most else 1
 
     def _cached(self, question: object, answer: Callable[[], Answer]) -> Answer:
         if self._refits.is_due():
@@ -108,54 +134,59 @@ class Siblings:
             self._answers[question] = answer()
         return cast(Answer, self._answers[question])
 
-    def _memory_needed(self, it: Sighting) -> float | None:
+    def _memory_given(self, it: Sighting) -> float:
+        return (it.size.memory or 0) / self._scale(it.asked, "memory")
+
+    def _memory_needed(self, it: Sighting) -> float:
         """A sampled peak can miss the true one. Below a size that proved too little, it has."""
-        too_little = self._memory.exceeded.get(it.job, 0)
-        if it.peak and it.peak > too_little:
-            return it.peak
-        return it.size.memory / _HEADROOM if it.size.memory and too_little else None
+        peak, too_little = (it.peak or 0) / self._scale(it.asked, "memory"), self._memory.exceeded.get(it.job, 0)
+        if peak > too_little:
+            return peak
+        return self._memory_given(it) / _HEADROOM if too_little else 0
 
     def _more_memory(self, asked: Resources, price: Price, growth: float) -> tuple[int, int] | None:
-        request, needs = asked.memory or 0, self._memory
-        if (count := needs.count_above(request)) < _AGREEMENT:
+        request, needs, scale = asked.memory or 0, self._memory, self._scale(asked, "memory")
+        if (count := needs.count_above(request / scale * _ALL_BUT_ROUNDING)) < _AGREEMENT:
             return None
-        # Kills come sooner than successes, so the rows that are still running are evidence too.
-        fitting = [
-            it.size.memory / _HEADROOM
-            for it in self.running.values()
-            if it.size.memory and it.job not in needs.exceeded
-        ]
-        spread = coarse(estimate([*needs.known.values(), *fitting[::2]], needs.exceeded.values(), [growth / _HEADROOM]))
+        spread = _scaled(self._cached(("spread", growth), lambda: self._memory_spread(growth)), scale)
         starts = [request, *(_rounded(need * _HEADROOM) for need, _ in spread if need * _HEADROOM > request)]
         best = min(starts, key=lambda start: _expected_cost(start, spread, asked, price, growth))
         return (best, count) if best > request else None
 
-    def _enough_memory(self) -> float:
-        peaks = [*self._memory.known.values(), *(size * _LONGER[1] for size in self._memory.exceeded.values())]
-        logs = [log(peak + _LEAST_SPARE) for peak in peaks]
-        count, middle = len(logs), _mean(logs)
-        squares = sum((value - middle) ** 2 for value in logs) + _PRIOR_WEIGHT * _PRIOR_SPREAD**2
-        spread = sqrt(squares / (count - 1 + _PRIOR_WEIGHT) * (1 + 1 / count))
-        # Real peaks often have two humps or a long tail, which the largest ones show and the fit does not.
-        needs = sorted(peaks)
-        largest, usual = needs[-1 - count // 50], needs[-1 - count // 8]
-        fitted = min(exp(middle + _SAFE_DEVIATIONS * spread), (largest + _LEAST_SPARE) * (_MOST_ABOVE + 6 / count))
-        return max(fitted, largest, usual * _HEADROOM + _LEAST_SPARE)
+    def _memory_spread(self, growth: float) -> Distribution:
+        needs = self._memory
+        # Kills come sooner than successes, so the rows that are still running are evidence too.
+        running = (it for it in self.running.values() if it.size.memory and it.job not in needs.exceeded)
+        fitting = [self._memory_given(it) / _HEADROOM for it in running]
+        return coarse(estimate([*needs.known.values(), *fitting[::2]], needs.exceeded.values(), [growth / _HEADROOM]))
 
-    def _more_time(self, asked: float) -> tuple[int, int] | None:
+    def _enough_memory(self) -> float:
+        # A row that was killed, and has yet to show its peak, may need anything up to its request.
+        guesses = (
+            max(size * _LONGER[1], sqrt(size * (self._most.memory or 4 * size)))
+            for size in self._memory.exceeded.values()
+        )
+        return nearly_all(peak + _LEAST_SPARE for peak in [*self._memory.known.values(), *guesses])
+
+    def _more_time(self, asked: float) -> tuple[int, int]:
+        """The factor, which is 0 if too few rows need one."""
         needs = self._time
         count = needs.count_above(asked * 0.99)
         if count < max(_AGREEMENT, _RARE * (len(needs.known) + len(needs.exceeded))):
-            return None
+            return 0, count
         # Once any has finished, rows that never do may be hung, and say nothing of the rest.
         longest = sorted((needs.known or needs.exceeded).values())[-_AGREEMENT:][0]
-        return ceil(2 * asked * max(1, round(longest / asked))), count
+        return 2 * max(1, round(longest / asked)), count
 
     def _durations(self, now: float) -> Distribution:
         so_far = dict(self._time.exceeded)
         for job, it in self.running.items():
-            so_far[job] = max(so_far.get(job, 0), now - (it.started or now))
+            so_far[job] = max(so_far.get(job, 0), (now - (it.started or now)) / self._scale(it.asked, "time"))
         return coarse(estimate(self._time.known.values(), so_far.values(), _LONGER))
+
+
+def _scaled(distribution: Distribution, scale: float) -> Distribution:
+    return distribution if scale == 1 else [(value * scale, weight) for value, weight in distribution]
 
 
 def _expected_cost(
@@ -173,11 +204,7 @@ def _expected_cost(
     return total
 
 
-def _rounded(size: float) -> int:
-    """Up, to one of eight steps between powers of two, so that an estimate that wobbles changes nothing."""
-    step = max(MIB, 1 << max(0, floor(log2(size)) - 3))
+def _rounded(size: float, steps: int = 8) -> int:
+    """Up, to one of so many steps between powers of two, so that an estimate that wobbles changes nothing."""
+    step = max(MIB, (1 << floor(log2(size))) // steps)
     return ceil(size / step - 1e-9) * step
-
-
-def _mean(values: Collection[float]) -> float:
-    return sum(values) / len(values)

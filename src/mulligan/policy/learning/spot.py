@@ -59,5 +59,8 @@ class Lifetimes:
             outlasted = [ran for ran, was_preempted in self._seen if not was_preempted]
             outlasted += [now - (it.started or now) for it in self.running.values()]
             atoms = estimate((ran for ran, was_preempted in self._seen if was_preempted), outlasted, _FOR_EVER)
-            self._curve = [*coarse(atoms[:-1]), *atoms[-1:]]
+            # One machine is taken to last. Or a few lost together would close the pool, and no more would be learned.
+            doubt = 1 / (1 + sum(was_preempted for _, was_preempted in self._seen))
+            seen = [*coarse(atoms[:-1]), *atoms[-1:]]
+            self._curve = [*((lifetime, share * (1 - doubt)) for lifetime, share in seen), (inf, doubt)]
         return self._curve
