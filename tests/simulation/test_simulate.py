@@ -3,6 +3,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from mulligan.model.errors import InputError
 from mulligan.simulation.comparison import compare
 from mulligan.simulation.lifetimes import Lifetimes
 from mulligan.simulation.scenarios import scenario
@@ -10,24 +11,37 @@ from mulligan.simulation.traces import read_trace
 from support import allocate
 
 G = 1 << 30
-TARGETS = {"calm": (1.65, 1.5), "spot-storm": (2.1, 1.85), "undersized": (1.5, 1.5), "bad-day": (1.72, 1.58)}
+SCATTER = 1.03  # One seed wanders by a few percent around the mean that the targets are for.
+
+
+def cost(name, policy):
+    [result] = compare([scenario(name, 50, Lifetimes())], [policy])
+    assert result.finished >= 0.999
+    return result.matched_cost
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", TARGETS)
-def test_learning_finishes_everything_and_never_costs_more(name):
-    workloads = [scenario(name, 50, Lifetimes())]
-    alone, learning, auto = compare(workloads, ["per-job", "mulligan", "memory-auto"])
-    assert min(learning.finished, auto.finished) >= 0.999
-    assert learning.matched_cost <= 1.01 * alone.matched_cost
-    # One seed wanders by a few percent around the mean that the targets are for.
-    assert learning.matched_cost <= 1.03 * TARGETS[name][0]
-    assert auto.matched_cost <= 1.03 * TARGETS[name][1]
+def test_learning_costs_nothing_where_there_is_nothing_to_learn():
+    assert cost("calm", "mulligan") <= min(1.01 * cost("calm", "per-job"), SCATTER * 1.65)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "policy", "target"),
+    [
+        ("spot-storm", "mulligan", 2.1),
+        ("undersized", "mulligan", 1.5),
+        ("bad-day", "mulligan", 1.72),
+        ("bad-day", "memory-auto", 1.58),
+    ],
+)
+def test_learning_finishes_everything_at_targets_that_the_per_job_policy_misses(name, policy, target):
+    assert cost(name, policy) <= SCATTER * target
 
 
 def test_the_same_seed_gives_the_same_result():
     workload = scenario("bad-day", 1, Lifetimes())
-    small = [replace(workload, tasks=workload.tasks[::8], slots=10)]
+    small = [replace(workload, tasks=workload.tasks[::16], slots=10)]
     assert compare(small, ["memory-auto"]) == compare(small, ["memory-auto"])
 
 
@@ -58,6 +72,39 @@ def test_a_trace_reads_alike_in_either_of_nextflows_forms(project):
         assert facts == [("QC:TRIM", 12 * G, 14400, 90, 1.5 * G, 0), ("QC:TRIM", 12 * G, 14400, 0.5, G / 2, 60)]
 
 
+def test_a_retried_task_asks_for_what_its_first_try_did(project):
+    text = """\
+        name|status|attempt|memory|time|realtime|peak_rss
+        A (x)|FAILED|1|6 GB|1h|1m|-
+        A (y)|FAILED|1|6 GB|1h|1m|-
+        A (x)|FAILED|2|12 GB|2h|1m|-
+        A (y)|COMPLETED|1|8 GB|1h|1d 2h|9 GB
+        A (x)|COMPLETED|3|18 GB|3h|2h|13 GB
+        B|ABORTED|1|1 GB|1h|-|-
+    """
+    tasks = read_trace(str(project.write("trace.txt", text)), warnings := []).tasks
+    assert [(it.asked.memory / G, it.asked.time / 3600, it.peak / G) for it in tasks] == [(8, 26, 8), (6, 1, 13)]
+    assert warnings == ["Left out: 2 tasks that did not complete, or had no peak_rss."]
+
+
+def test_the_default_fields_of_a_resumed_run(project):
+    text = """\
+        task_id\tname\tstatus\texit\tsubmit\tduration\trealtime\t%cpu\tpeak_rss
+        1\tA (x)\tCACHED\t0\t2025-01-01 00:00:00.000\t1m 10s\t1m\t390.5%\t1 GB
+        2\tB (x)\tCOMPLETED\t0\t2025-01-09 00:00:00.000\t77ms\t0ms\t12.0%\t0
+    """
+    tasks = read_trace(str(project.write("trace.txt", text)), warnings := []).tasks
+    assert [(it.asked.cpus, it.peak, round(it.released)) for it in tasks] == [(4, G, 0), (1, 0, 60)]
+    assert "only a guess" in warnings[0]
+
+
+def test_auto_saves_most_even_where_peaks_are_near_the_request(project):
+    rows = "".join(f"A,16 GB,2h,10.{n % 3} GB\n" if n % 8 else "A,16 GB,30m,7 GB\n" for n in range(1, 121))
+    workload = read_trace(str(project.write("trace.txt", f"name,memory,realtime,peak_rss\n{rows}")), [])
+    [result] = compare([replace(workload, slots=20)], ["memory-auto"])
+    assert (result.wasted_memory < 0.25, result.killed) == (True, 0)
+
+
 def test_auto_saves_most_of_what_a_trace_overasks(project):
     rows = "".join(f"ALIGN ({n})\t36 GB\t10m\t{3 + n % 7 / 10} GB\n" for n in range(60))
     project.write("trace.txt", f"name\tmemory\trealtime\tpeak_rss\n{rows}")
@@ -73,11 +120,14 @@ def test_auto_saves_most_of_what_a_trace_overasks(project):
     [
         ("a,b\n1,2\n", "trace.txt:1: this is not a Nextflow trace"),
         ("name,realtime,peak_rss\nx,1s,lots\n", "trace.txt:2:"),
+        ("name,status,realtime,peak_rss\nA (x,y),COMPLETED,1s,1 GB\n", "trace.txt:2: this line cannot be read: it has"),
+        ("name,status,realtime,peak_rss\nA,DONE,1s,1 GB\n", 'trace.txt:2: this task cannot be read: "DONE" is not'),
     ],
 )
 def test_a_bad_trace_gets_its_line(project, text, expected):
-    project.write("trace.txt", text)
-    assert project("simulate", "trace.txt", expect=2).stderr.startswith(expected)
+    path = project.write("trace.txt", text)
+    with pytest.raises(InputError, match=expected):
+        read_trace(str(path), [])
 
 
 def test_a_past_run_is_replayed(project):

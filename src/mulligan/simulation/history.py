@@ -1,5 +1,7 @@
 """A past run as a workload. Each job needs what it was seen to need, and is released when it first started."""
 
+from msgspec.structs import replace
+
 from mulligan.ledger.book import Book
 from mulligan.ledger.records import AttemptRecord, JobRecord
 from mulligan.model.causes import Cause
@@ -7,25 +9,25 @@ from mulligan.model.errors import InputError
 from mulligan.model.pools import USUAL_PRICE
 from mulligan.model.states import JobState
 from mulligan.model.text import plural
-from mulligan.simulation.workload import Task, Workload, discounted, most_at_once
+from mulligan.simulation.workload import Task, Workload, discounted, recorded
 
 _BUGS = (Cause.ERROR, Cause.CONFIG, Cause.UNKNOWN)
 
 
 def read_run(book: Book, warnings: list[str]) -> Workload:
     run, jobs = book.run(), list(book.jobs_with_attempts())
-    tasks = [task for job, attempts in jobs if (task := _task(job, attempts, run.created))]
+    tasks = [task for job, attempts in jobs if (task := _task(job, attempts))]
     if not tasks:
         raise InputError(f'No job of "{book.name}" has finished, so there is nothing to replay.')
     if len(tasks) < len(jobs):
-        warnings.append(f"What {plural(len(jobs) - len(tasks), 'job')} would need is not known, so that is left out.")
+        warnings.append(f"Left out: {plural(len(jobs) - len(tasks), 'job')} that did not run to the end.")
     prices = {pool.spot: pool.price for pool in reversed(list(run.pools.values())) if pool.price}
     price = prices.get(False, USUAL_PRICE)
     spot_price = prices[True] if len(prices) == 2 else discounted(price)
-    return Workload(tasks, slots=most_at_once(tasks), start_up=0, price=price, spot_price=spot_price)
+    return replace(recorded(tasks), price=price, spot_price=spot_price)
 
 
-def _task(job: JobRecord, attempts: list[AttemptRecord], run_started: float) -> Task | None:
+def _task(job: JobRecord, attempts: list[AttemptRecord]) -> Task | None:
     ran = [(it, it.started, it.ended - it.started) for it in attempts if it.started and it.ended]
     if not ran:
         return None
@@ -34,7 +36,7 @@ def _task(job: JobRecord, attempts: list[AttemptRecord], run_started: float) -> 
     if job.state is not JobState.SUCCEEDED and not has_bug:
         return None
     too_little = [it.resources.memory + 1 for it in attempts if it.cause is Cause.MEMORY and it.resources.memory]
-    peak = min(max([last.peak_memory or 1, *too_little]), last.resources.memory or float("inf"))
+    peak = min(max([last.peak_memory or 0, *too_little]), last.resources.memory or float("inf"))
     return Task(
         job.table_name or job.name,
         job.requested,
@@ -43,5 +45,5 @@ def _task(job: JobRecord, attempts: list[AttemptRecord], run_started: float) -> 
         has_bug=has_bug,
         is_silent=last.cause is Cause.UNKNOWN,
         bug_at=1,
-        released=max(0, first_start - run_started),
+        released=first_start,
     )

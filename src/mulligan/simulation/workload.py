@@ -8,7 +8,7 @@ from math import inf
 from random import Random
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from mulligan.model.pools import USUAL_PRICE, Price
 from mulligan.model.resources import Resources
@@ -27,7 +27,7 @@ class Task(Struct, frozen=True, eq=False):
     table: str
     asked: Resources
     duration: float
-    peak: float
+    peak: float  # 0 if it was not measured.
     has_bug: bool = False
     is_silent: bool = False  # When it fails, its log does not say why.
     bug_at: float = 0.5  # Shares of its duration.
@@ -47,12 +47,16 @@ class Workload(Struct, frozen=True):
     outage: tuple[float, float] = (0, 0)
 
 
-def most_at_once(tasks: Sequence[Task]) -> int:
-    """That were running when these were recorded."""
-    if not any(task.released for task in tasks):
-        return _SLOTS_IF_UNKNOWN
-    changes = sorted(change for it in tasks for change in ((it.released, 1), (it.released + it.duration, -1)))
-    return max(accumulate(change for _, change in changes))
+def recorded(tasks: Sequence[Task]) -> Workload:
+    """On as many slots as were ever busy, and without the times when none was: a run may be resumed days later."""
+    timed = sorted((task for task in tasks if task.released), key=lambda task: task.released)
+    released, idle, busy_until = dict[Task, float](), 0.0, 0.0
+    for task in timed:
+        idle += max(0, task.released - busy_until)
+        released[task], busy_until = max(0, task.released - idle), max(busy_until, task.released + task.duration)
+    changes = sorted(change for it in timed for change in ((it.released, 1), (it.released + it.duration, -1)))
+    slots = max(accumulate(change for _, change in changes), default=_SLOTS_IF_UNKNOWN)
+    return Workload([replace(task, released=released.get(task, 0)) for task in tasks], slots=slots, start_up=0)
 
 
 class Fate(Enum):

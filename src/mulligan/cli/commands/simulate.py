@@ -9,6 +9,7 @@ from mulligan.model.errors import InputError
 from mulligan.model.text import did_you_mean, plural
 from mulligan.model.units import format_duration
 from mulligan.simulation import scenarios
+from mulligan.simulation.baselines import BASELINES
 from mulligan.simulation.comparison import POLICIES, Result, compare
 from mulligan.simulation.history import read_run
 from mulligan.simulation.lifetimes import Lifetimes
@@ -49,6 +50,8 @@ def simulate(
       mulligan simulate pipeline_info/trace.txt
       mulligan simulate --run nightly --policy mulligan --policy memory-auto
     """
+    if what and run_name:
+        raise InputError(f'Simulate either "{what}" or the run "{run_name}", not both.')
     curve, numbers = Lifetimes.read(lifetimes) if lifetimes else Lifetimes(), range(seed, seed + seeds)
     name = (what or "").lower().replace(" ", "-").replace("_", "-")
     if name in scenarios.NAMES and not os.path.isfile(what or ""):
@@ -64,6 +67,8 @@ def simulate(
     terminal.show(f"{name}: {plural(jobs, 'job')} on {plural(workloads[0].slots, 'slot')}, {plural(seeds, 'seed')}", "")
     terminal.show(*terminal.columns([_HEADER, *map(_row, results)], right=range(1, len(_HEADER)), indent=""))
     terminal.show("", "Idle memory is relative to what the jobs' own requests leave unused.")
+    if models := [it.policy for it in results if it.policy in BASELINES]:
+        terminal.show(f"Models of other tools' policies, not those tools: {', '.join(models)}.")
 
 
 def _recorded(what: str | None, run_name: str | None, state: str | None) -> tuple[str, Workload]:
