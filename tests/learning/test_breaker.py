@@ -38,7 +38,7 @@ def test_a_table_whose_first_rows_are_broken_finishes_unattended(project):
 
 
 def test_a_table_that_retries_cure_is_not_held(project):
-    project.jobs(table(f"[ $MULLIGAN_ATTEMPT = 2 ] || {BUG}", rows=30))
+    project.jobs(table(f"[ $MULLIGAN_ATTEMPT = 2 ] || {BUG}", rows=30), defaults=QUICKLY)
     project("run", "jobs.yaml", "-j", "2")
 
 

@@ -131,7 +131,7 @@ def test_spot_is_skipped_by_jobs_that_are_too_long_for_it_but_not_for_one_lost_m
     sightings += [replace(attempt(job, 1), pool="regular", ended=HOUR) for job in range(lost)]
     placement = placed_after([*sightings, attempt(100, 1, entry="short")], ladder, entry=entry)
     assert placement.pool.name == pool
-    assert ("not on spot, since only" in (placement.lesson or "")) == (pool == "regular")
+    assert ("rather than spot, since only" in (placement.lesson or "")) == (pool == "regular")
 
 
 @pytest.mark.parametrize(("peak", "took", "pool"), [(62, 3.5, "cheap"), (90, 3.5, "large"), (62, 5, "large")])

@@ -33,16 +33,16 @@ def test_a_job_that_waits_for_spot_leaves_it_as_the_deadline_nears(project):
 
 def test_max_cost_stops_launching_until_it_is_raised(project):
     def write(most):
-        project.jobs(
-            {"t": {"each": "1..12", "run": "sleep 0.2"}}, pools={"p": {"price": {"cpu": 18000}}}, max_cost=most
-        )
+        rows = {"each": "1..6", "run": "sleep 0.2", "resources": {"time": "1m"}}
+        project.jobs({"t": rows}, pools={"p": {"price": {"cpu": 18000}}}, max_cost=most)
 
     write(3)
     result = project("run", "jobs.yaml", "-j", "2", expect=1)
     assert "reached its max_cost of 3 (raise it to go on)" in result.stdout
+    assert "expected to reach max_cost" in result.stderr
     assert project.status()["counts"]["succeeded"] <= 4
     assert project.status()["cost"] >= 3
-    write(1000)
+    write(10000)
     project("run", "jobs.yaml")
 
 

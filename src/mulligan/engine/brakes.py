@@ -18,7 +18,7 @@ from mulligan.policy.learning.money import Purse
 from mulligan.policy.learning.outages import Outage
 
 _LOOK_AT_A_PROBE_EVERY = 2.0
-_PAUSED = "Launches are paused for an outage, and one job at a time probes it"
+_PAUSED = "Launches are paused for an outage, while a job or two at a time probe it"
 _SPOKEN_FOR = "Launches wait, since the attempts under way are expected to reach max_cost."
 _SCOUTING = "Rows with `memory: auto` wait until the first few have shown what they need."
 
@@ -56,8 +56,9 @@ class Brakes:
                 self._say(reason)
             return True
         if outage := self._outage_for(node):
-            is_probed = any(map(self._outage_for, self._probes))
-            return is_probed or now < outage.next_probe(node.record.id in outage.jobs)
+            was_struck = node.record.id in outage.jobs
+            probes = (it.record.id in outage.jobs for it in self._probes if self._outage_for(it))
+            return was_struck in probes or now < outage.next_probe(was_struck)
         return False
 
     def launched(self, node: Node, attempt: AttemptRecord) -> None:

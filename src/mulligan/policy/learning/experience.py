@@ -173,15 +173,16 @@ class Experience:
             )
         if regular.pool.spot or not spot.pool.spot:
             return usual, None
+        off_spot = f"on {regular.pool.name} rather than {spot.pool.name}"
         if job.due < inf and now >= self.leaves_spot_at(job, history, spot.resources, now):
-            return regular, f"not on {spot.pool.name}, since a preemption now would miss the deadline"
+            return regular, f"{off_spot}, since a preemption now would miss the deadline"
         prospects = self._prospects(job, history, spot, regular, now)
         if prospects and usual is spot and prospects.relative_cost > 1:
             odds = f"only {prospects.odds:.0%} of attempts this long would finish there"
-            return regular, f"not on {spot.pool.name}, since {odds}"
+            return regular, f"{off_spot}, since {odds}"
         has_only_been_unlucky = all(failure.cause is Cause.PREEMPTED for failure in history.failures)
         if prospects and usual is regular and has_only_been_unlucky and prospects.is_a_good_bet:
-            return spot, f"still on {spot.pool.name}, since {prospects.odds:.0%} of attempts this long finish there"
+            return spot, f"on {spot.pool.name} again, since {prospects.odds:.0%} of attempts this long finish there"
         return usual, None
 
     def _prospects(

@@ -1,6 +1,6 @@
-"""Many passing faults at once are one outage: launches pause, and one job at a time probes for its end.
+"""Many passing faults at once are one outage: launches pause, and probes look for its end.
 
-Jobs that it has struck take turns with jobs that it has not, in case the first few only had bad addresses.
+One probe is a job that it has struck. The other is one that it has not, in case the first few only had bad addresses.
 """
 
 from collections.abc import Iterable
