@@ -18,7 +18,10 @@ def stamp(at=None):
 
 
 class Job:
-    """Its `fate` is None to run, "hold" to wait, a reserved exit code to end with, or a CODE_ to meet."""
+    """Its `fate` is None to run, "hold" to wait, a reserved exit code to end with, or a CODE_ to meet.
+
+    A list holds the texts of events, after which it fails without having run.
+    """
 
     def __init__(self, name, spec, fate, service):
         self.name, self.spec, self._service = name, spec, service
@@ -56,7 +59,12 @@ class Job:
             if not self._is_cancelled.is_set():
                 self._set("SCHEDULED")
                 self.task_state = "PENDING"
-        if isinstance(fate, str):
+        if isinstance(fate, list):
+            for text in fate:
+                self._event(text)
+            self.task_state = None
+            self._set("FAILED")
+        elif isinstance(fate, str):
             self._get_no_machine(fate)
         elif self._start():
             self._end(fate or self._run())

@@ -8,12 +8,13 @@ from google.cloud import batch_v1
 from google.protobuf.json_format import ParseError
 
 _MACHINES = {"n1-standard-1": (1, 3840), "n2-standard-2": (2, 8192), "n2-highmem-4": (4, 32768)}
-_GPU_MACHINES = {"g2-standard-4": (4, 16384)}
+_MACHINES |= dict.fromkeys(["g2-standard-4", "c3-standard-4", "n4-standard-4"], (4, 16384))
+_DISKS = {"g2": "pd-(balanced|ssd)", "c3": "pd-(balanced|ssd)|hyperdisk-.*", "n4": "hyperdisk-.*"}
 
 
 class RefusalError(Exception):
-    def __init__(self, status, message):
-        self.status, self.message = status, message
+    def __init__(self, status, message, name=None):
+        self.status, self.message, self.name = status, message, name
 
 
 def require(condition, message, status=400):
@@ -53,11 +54,14 @@ def _check_task(task, machine):
     for runnable in task.runnables:
         require(runnable.script.text or runnable.container.image_uri, "a runnable needs a script or an image")
     if name := machine.machine_type:
-        require(name in _MACHINES | _GPU_MACHINES, f"machine_type field is invalid. {name} was not found")
-        cpus, memory = (_MACHINES | _GPU_MACHINES)[name]
+        require(name in _MACHINES, f"machine_type field is invalid. {name} was not found")
+        cpus, memory = _MACHINES[name]
         asked = task.compute_resource
         fits = (asked.cpu_milli or 2000) <= 1000 * cpus and (asked.memory_mib or 2000) <= memory
         require(fits, f'machine_type "{name}" cannot satisfy compute_resource')
+        kinds = [disk.new_disk.type_ or "pd-standard" for disk in machine.disks]
+        for kind in machine.boot_disk.type_ or "pd-balanced", *kinds:
+            require(re.fullmatch(_DISKS.get(name[:2], "pd-.*"), kind), f"[{kind}, {name}] are not compatible")
     for disk in machine.disks:
         require(disk.new_disk.size_gb >= 10, "a disk must have at least 10 GB")
     for volume in task.volumes:

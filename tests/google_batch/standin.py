@@ -21,6 +21,7 @@ from google_batch.rules import RefusalError, accepted, require
 PROJECT = "test-project"
 _PARENT = r"/v1/(projects/[^/]+/locations/[^/]+)"
 _JOB = r"/v1/(projects/[^/]+/locations/[^/]+/jobs/[^/:]+)"
+_NAMES = {400: "INVALID_ARGUMENT", 403: "PERMISSION_DENIED", 404: "NOT_FOUND", 409: "ALREADY_EXISTS"}
 _ROUTES = {
     "create": f"POST {_PARENT}/jobs",
     "list": f"GET {_PARENT}/jobs",
@@ -42,14 +43,15 @@ class Service:
         self.directory, self.buckets = directory, directory / "buckets"
         (self.buckets / "bucket").mkdir(parents=True)
         self.jobs, self.calls, self.strays, self.issued = {}, Counter(), [], []
-        self.faults = defaultdict(list)  # By call: a status, "drop" to act and not reply, or "lose" to do neither.
+        # By call: a status, a RefusalError, "drop" to act and not reply, or "lose" to do neither.
+        self.faults = defaultdict(list)
         self.fates, self.out_of_stock = [], set()
         self.outage = None  # A status for every call, or "hang".
         self.refuses_logins, self.log_lag, self.lost = False, 0, []
         self._tokens, self._entries, self._lock, self._is_closed = set(), [], threading.Lock(), threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (_Handler,), {"service": self}))
         self.url = f"http://127.0.0.1:{self._server.server_port}"
-        threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
+        threading.Thread(target=self._server.serve_forever, args=[0.005], daemon=True).start()
 
     def environment(self):
         key = {"type": "service_account", "project_id": PROJECT, "client_email": "nobody@example.invalid"}
@@ -91,6 +93,8 @@ class Service:
         self.calls[call] += 1
         require(token in self._tokens, f"Request had invalid authentication credentials: {token}", 401)
         fault = self.outage or (self.faults[call].pop(0) if self.faults[call] else None)
+        if isinstance(fault, RefusalError):
+            raise fault
         require(not isinstance(fault, int), f"it cannot be done now for {token}", fault)
         request = match[1], dict(parse_qsl(url.query)), body
         if fault in ("hang", "lose"):
@@ -169,8 +173,10 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             status, reply = 200, self.service.answer(self.command, self.path, token, body)
         except RefusalError as error:
-            details = {"code": error.status, "message": error.message}
+            name = error.name or _NAMES.get(error.status, "UNAVAILABLE")
+            details = {"code": error.status, "message": error.message, "status": name}
             status, reply = error.status, {"error": error.message if self.path == "/token" else details}
+            reply = {"page": error.message} if name == "a proxy's" else reply
         if reply is not None:
             self.send_response(status)
             self.send_header("Content-Type", "application/json")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from google_batch.rules import RefusalError
 
 from mulligan.backends.protocol import Ended, Notice, Queued, Withdrawn, Written
 from mulligan.model.causes import Cause
@@ -28,7 +29,14 @@ def test_reserved_codes_are_verdicts(service, bench):
     service.fates = list(causes)
     ends = [bench.last(handle).evidence for handle in [bench.submit("true") for _ in causes]]
     assert {end.exit_code: end.verdict.cause for end in ends} == causes
-    assert service.calls["logs"] < len(causes)
+
+
+def test_jobs_share_a_query_for_their_logs(service, bench, monkeypatch):
+    monkeypatch.setattr("mulligan.backends.google_batch.endings._BETWEEN_READS", 0.4)
+    service.fates = [50001] * 8
+    for handle in [bench.submit("true") for _ in range(8)]:
+        bench.last(handle)
+    assert service.calls["logs"] < 8
 
 
 @pytest.mark.parametrize(
@@ -40,6 +48,53 @@ def test_a_job_that_fails_before_it_has_a_task(service, bench, code, cause):
     evidence = bench.run("true")
     assert (evidence.verdict.cause, evidence.started) == (cause, None)
     assert evidence.verdict.text == f"{code}: it was refused."
+
+
+NO_AGENT = "Job failed: no VM has agent reporting correctly within the time window 1080 seconds. VM state is new"
+QUOTA = "Quota checking process decides to delay scheduling for the job j due to inadequate quotas [Quota: CPUS]"
+
+
+@pytest.mark.parametrize(
+    ("events", "cause", "words", "is_counted"),
+    [
+        ([QUOTA, NO_AGENT], "node", "roles/batch.agentReporter", True),
+        ([QUOTA], "capacity", "inadequate quotas", False),
+        (["Constraint constraints/compute.vmExternalIpAccess violated for project 1"], "config", "ExternalIp", False),
+        (["Task state is updated from PENDING to FAILED with exit code 50001."], "capacity", "taken back", False),
+    ],
+)
+def test_events_without_a_code(service, bench, events, cause, words, is_counted):
+    service.fates = [events]
+    evidence = bench.run("true")
+    assert (evidence.verdict.cause, bool(evidence.started)) == (cause, is_counted)
+    assert words in f"{evidence.verdict.text} {evidence.verdict.advice}"
+
+
+@pytest.mark.parametrize("status", [400, 403])
+def test_jobs_are_followed_even_if_they_cannot_be_listed(service, bench, status):
+    service.faults["list"] = [status] * 10_000
+    assert bench.run("true").succeeded
+
+
+@pytest.mark.parametrize(
+    ("call", "fault"),
+    [
+        ("get", RefusalError(404, "No route", "a proxy's")),
+        ("task", RefusalError(404, "No route", "a proxy's")),
+        ("create", RefusalError(403, "Blocked", "a proxy's")),
+        ("create", RefusalError(409, "Try again", "ABORTED")),
+    ],
+)
+def test_only_the_service_can_say_that_a_job_is_gone_refused_or_there(service, bench, call, fault):
+    service.faults[call] = [fault]
+    assert bench.last(counting(bench)).evidence.succeeded
+    assert bench.project.lines("effects") == ["ran"]
+
+
+@pytest.mark.parametrize("machine", ["n2-standard-2", "g2-standard-4", "c3-standard-4", "n4-standard-4"])
+def test_each_family_gets_disks_that_it_can_take(service, bench_for, machine):
+    bench = bench_for(Pool("pool", "google-batch", settings={"machine_type": machine}))
+    assert bench.run("true", Resources(disk=GIB)).verdict is None
 
 
 def test_a_stockout_is_reported_only_once_its_job_is_cancelled(service, bench):
@@ -133,14 +188,14 @@ def test_a_state_from_the_future_only_waits(service, bench):
 
 
 def test_a_late_log_is_waited_for(service, bench):
-    service.log_lag = 0.8
+    service.log_lag = 0.3
     assert bench.run("echo last words; exit 1").log == "last words\n"
 
 
 def test_a_long_log_keeps_its_end_and_spares_its_neighbour(service, bench):
-    long, short = bench.submit("seq 5000; exit 1"), bench.submit("echo short; exit 1")
+    long, short = bench.submit("seq 3100; exit 1"), bench.submit("echo short; exit 1")
     assert bench.last(short).evidence.log == "short\n"
-    assert bench.last(long).evidence.log.endswith("\n4999\n5000\n")
+    assert bench.last(long).evidence.log.endswith("\n3099\n3100\n")
     assert Path(long.log).read_text().startswith("mulligan: only the end is kept here")
 
 

@@ -4,6 +4,9 @@ import json
 import sys
 import time
 
+import pytest
+
+from mulligan.backends import remote
 from support import until, wait_until
 
 GOOGLE = "--backend", "google-batch"
@@ -14,7 +17,7 @@ def models(service):
     return [job.machine.provisioning_model.name for job in service.jobs.values()]
 
 
-def test_a_dsub_task_that_is_preempted_twice_ends_on_a_standard_machine(service, project):
+def test_a_dsub_task_that_is_preempted_twice_ends_on_a_standard_machine(service, project, mulligan):
     bucket = service.buckets / "bucket"
     (bucket / "ref").mkdir()
     for name in "it's $(a).txt", "ref/a.fa", "ref/a.fai":
@@ -25,29 +28,32 @@ def test_a_dsub_task_that_is_preempted_twice_ends_on_a_standard_machine(service,
     service.fates = [50001, 50001]
     command = 'cat "$IN" "$REF"/* $FA > "$(dirname "$OUT")/$SAMPLE.txt"; false; mkdir "$ALL/d"; ls > "$ALL/d/cwd"'
     flags = "--preemptible", "2", "--retries", "3", "--image", "debian", "--input", "FA=gs://bucket/ref/*.fa"
-    project("run", *GOOGLE, *flags, "--tasks", "tasks.tsv", "--command", command)
+    mulligan("run", *GOOGLE, *flags, "--tasks", "tasks.tsv", "--command", command)
     assert models(service) == ["SPOT", "SPOT", "STANDARD"]
-    assert project.history("tasks/1", "cause") == ["preempted", "preempted", None]
+    assert [each["cause"] for each in mulligan.attempts()["tasks/1"]] == ["preempted", "preempted", None]
     assert (bucket / "out/NA1.txt").read_text() == "it's $(a).txt\nref/a.fa\nref/a.fai\nref/a.fa\n"
     assert (bucket / "all/d/cwd").read_text() == ""
     assert {job.spec.labels["batch"] for job in service.jobs.values()} == {"b7"}
 
 
-def test_time_grows_and_only_a_success_is_published(service, project):
+def test_time_grows_and_only_a_success_is_published(service, project, mulligan):
     def job(name, run, **more):
         return {"run": run, "outputs": {"OUT": f"gs://bucket/{name}"}, "retry": {"error": 0}, **more}
 
     slow = job("slow", 'echo "$MULLIGAN_TIME_S" > "$OUT"; [ "$MULLIGAN_ATTEMPT" = 2 ] || sleep 600')
-    jobs = {"slow": slow | {"resources": {"time": "2s"}}, "lazy": job("lazy", "true")}
+    jobs = {
+        "slow": slow | {"resources": {"time": "1s"}, "retry": {"timeout": {"grow": 60}}},
+        "lazy": job("lazy", "true"),
+    }
     jobs["broken"] = job("broken", 'echo half > "$OUT"; echo "ValueError: no"; exit 1')
     jobs["starved"] = job("starved", 'touch "$OUT"', inputs=["gs://bucket/absent"])
-    project.jobs(jobs, pools=POOLS)
-    project("run", "jobs.yaml", expect=1)
-    attempts = {job["name"]: job["attempts"] for job in project.status()["jobs"]}
-    assert [(each["exit_code"], each["resources"]["time"]) for each in attempts["slow"]] == [(50005, 2), (0, 4)]
+    project.jobs(jobs, pools=POOLS, defaults={"retry": {"backoff": "0s"}})
+    mulligan("run", "jobs.yaml", expect=1)
+    attempts = mulligan.attempts()
+    assert [(each["exit_code"], each["resources"]["time"]) for each in attempts["slow"]] == [(50005, 1), (0, 60)]
     assert attempts["lazy"][0]["evidence"] == "exit 0, but it did not write gs://bucket/lazy"
     assert "gs://bucket/absent" in attempts["starved"][0]["evidence"]
-    assert {path.name: path.read_text() for path in (service.buckets / "bucket").iterdir()} == {"slow": "4\n"}
+    assert {path.name: path.read_text() for path in (service.buckets / "bucket").iterdir()} == {"slow": "60\n"}
 
 
 def test_a_stockout_moves_to_the_next_region_and_spends_nothing(service, project):
@@ -58,33 +64,34 @@ def test_a_stockout_moves_to_the_next_region_and_spends_nothing(service, project
     assert states == [("us-east1", "CANCELLED"), ("us-west1", "SUCCEEDED")]
 
 
-def test_faults_and_kills_lose_nothing_repeat_nothing_and_leak_nothing(service, project):
+def test_faults_and_kills_lose_nothing_repeat_nothing_and_leak_nothing(service, project, mulligan):
     run = f'echo "$item" >> effects; {until("go")}'
     project.jobs({"work": {"each": "1..5", "run": run, "workdir": str(project.path), "retry": 0}}, pools=POOLS)
     service.faults |= {"create": [None, 429, "drop", None, "hang"], "list": [503]}
     first = project.start("run", "jobs.yaml")
     wait_until(lambda: service.lost)
     first.kill()
-    second = project.start("run", "jobs.yaml")
-    wait_until(lambda: len(project.lines("effects")) == 5)
-    service.expire_tokens()
+    said = "".join(first.communicate()) + mulligan("run", "jobs.yaml", "--once").output
+    service.faults["list"] = [401]
     project.write("go")
-    said = "".join([*first.communicate(), *second.communicate()])
-    assert second.returncode == 0
+    said += mulligan("run", "jobs.yaml").output
     assert (sorted(project.lines("effects")), len(service.jobs)) == (list("12345"), 5)
-    assert [len(job["attempts"]) for job in project.status()["jobs"]] == [1] * 5
+    assert list(map(len, mulligan.attempts().values())) == [1] * 5
     kept = b"".join(path.read_bytes() for path in (project.path / ".mulligan").rglob("*") if path.is_file())
     key = json.loads((service.directory / "key.json").read_text())["private_key"].splitlines()[1]
     assert [secret for secret in [*service.issued, key] if secret in said or secret.encode() in kept] == []
 
 
-def test_once_returns_during_an_outage_and_a_later_one_carries_on(service, project):
+@pytest.mark.parametrize(("outage", "notice"), [(503, "No news from Google Batch"), ("hang", "Batch is not answering")])
+def test_once_returns_during_an_outage_and_a_later_one_carries_on(service, mulligan, project, outage, notice):
     project.jobs({"work": {"run": "true"}}, pools=POOLS)
-    service.outage, began = 503, time.monotonic()
-    assert project("run", "jobs.yaml", "--once").stderr.count("No news from Google Batch") == 1
+    service.outage, began = outage, time.monotonic()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(remote, "_PATIENCE", 0.5 if outage == "hang" else 8)
+        assert mulligan("run", "jobs.yaml", "--once").stderr.count(notice) == 1
     assert time.monotonic() - began < 20
     service.outage = None
-    wait_until(lambda: json.loads(project("run", "jobs.yaml", "--once", "--json").stdout)["state"] == "succeeded")
+    wait_until(lambda: json.loads(mulligan("run", "jobs.yaml", "--once", "--json").stdout)["state"] == "succeeded")
     assert len(service.jobs) == 1
 
 

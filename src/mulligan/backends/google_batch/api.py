@@ -29,7 +29,7 @@ _JOB_STATES, _TASK_STATES = batch_v1.JobStatus.State, batch_v1.TaskStatus.State
 
 
 class ApiError(Exception):
-    """Its text is safe to show. Without a status, there was no answer."""
+    """Its text is safe to show. Without a status, the service itself did not answer."""
 
     def __init__(self, text: str, status: int | None = None) -> None:
         super().__init__(text)
@@ -44,7 +44,7 @@ class ApiError(Exception):
     @property
     def is_in_doubt(self) -> bool:
         """Whether the request may have been carried out, or may yet be."""
-        return self.status is None or self.status in (408, 499) or self.status >= 500
+        return self.status is None or self.status in (408, 409, 499) or self.status >= 500
 
 
 class Api:
@@ -56,11 +56,11 @@ class Api:
     def create(self, request: Mapping[str, Any]) -> None:
         """Does nothing if the job exists."""
         message = batch_v1.CreateJobRequest.from_json(json.dumps(request))
-        with self._asking(tolerating=409):
+        with self._asking(tolerating="ALREADY_EXISTS"):
             self._batch.create_job(message, retry=None, timeout=_TIMEOUT)
 
     def cancel(self, name: str) -> None:
-        with self._asking(tolerating=404):
+        with self._asking(tolerating="NOT_FOUND"):
             self._batch.cancel_job(name=name, retry=None, timeout=_TIMEOUT)
 
     def live_jobs(self, parent: str, label: str, value: str) -> dict[str, Report]:
@@ -73,12 +73,12 @@ class Api:
             return {job.name.rpartition("/")[2]: _report(job, _JOB_STATES) for job in jobs}
 
     def job(self, name: str) -> Report | None:
-        with self._asking(tolerating=404):
+        with self._asking(tolerating="NOT_FOUND"):
             return _report(self._batch.get_job(name=name, retry=None, timeout=_TIMEOUT), _JOB_STATES)
         return None
 
     def task(self, job: str) -> Report | None:
-        with self._asking(tolerating=404):
+        with self._asking(tolerating="NOT_FOUND"):
             task = self._batch.get_task(name=f"{job}/taskGroups/group0/tasks/0", retry=None, timeout=_TIMEOUT)
             return _report(task, _TASK_STATES)
         return None
@@ -106,11 +106,13 @@ class Api:
         self._session: Any = AuthorizedSession(credentials)  # type: ignore[no-untyped-call]
 
     @contextmanager
-    def _asking(self, tolerating: int | None = None) -> Iterator[None]:
+    def _asking(self, tolerating: str | None = None) -> Iterator[None]:
         try:
             yield
         except GoogleAPICallError as error:
-            if error.code is None or error.code != tolerating:
+            if (name := _name_of(error)) is None:
+                raise ApiError(_said(error)) from None
+            if name != tolerating:
                 raise ApiError(_said(error), error.code) from None
         except RefreshError:
             self.close()
@@ -119,6 +121,14 @@ class Api:
         except (OSError, GoogleAuthError, ValueError, ParseError) as error:
             raise ApiError(f"no usable answer: {type(error).__name__}") from None
         self.last_answer = time.monotonic()
+
+
+def _name_of(error: GoogleAPICallError) -> str | None:
+    """None if it is not the service's own answer. A proxy's 404 does not mean that a job is gone."""
+    try:
+        return str(error.response.json()["error"]["status"])
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return None
 
 
 def _said(error: GoogleAPICallError) -> str:

@@ -9,6 +9,7 @@ from mulligan.model.resources import NOTHING, Resources
 from mulligan.model.units import DAY, GIB, MIB
 
 LONGEST_RUN = 14 * DAY
+HYPERDISK = "hyperdisk-balanced"
 
 _DEFAULT = Resources(cpus=2, memory=2000 * MIB)  # Batch's own.
 _STAGING_DISK = 200 * GIB  # As in dsub.
@@ -38,6 +39,14 @@ def machine_size(settings: Mapping[str, Any]) -> Resources:
 
 def has_own_gpus(settings: Mapping[str, Any]) -> bool:
     return re.match(r"[ag]\d", settings.get("machine_type", "")) is not None
+
+
+def needed_disk_type(settings: Mapping[str, Any]) -> str | None:
+    """For the families that cannot take the disks that Batch gives by default."""
+    name = settings.get("machine_type", "")
+    if re.match(r"[a-z][4-9]|a3-ultra|c3-.*-metal", name):
+        return HYPERDISK
+    return "pd-balanced" if re.match(r"[a-z]3|g2", name) else None
 
 
 def imposed(launch: Launch, settings: Mapping[str, Any]) -> Resources:

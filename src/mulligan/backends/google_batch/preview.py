@@ -8,7 +8,7 @@ from typing import Any
 from uuid import UUID
 
 from mulligan.backends.google_batch import scripts
-from mulligan.backends.google_batch.machines import has_own_gpus, imposed
+from mulligan.backends.google_batch.machines import HYPERDISK, has_own_gpus, imposed, needed_disk_type
 from mulligan.backends.google_batch.refusals import require_a_fit
 from mulligan.backends.google_batch.schema import DATA_DISK, merged, region_of, staging_root
 from mulligan.backends.protocol import Launch
@@ -96,13 +96,15 @@ def _allocation(launch: Launch, size: Resources, settings: Mapping[str, Any]) ->
 def _machine(launch: Launch, size: Resources, settings: Mapping[str, Any]) -> Json:
     # `--gpus` needs the container toolkit, which the default image for containers lacks.
     image = settings.get("boot_image", "batch-debian" if _has_gpus(settings) else None)
-    disk = _present(type=settings.get("disk_type"), sizeGb=_gigabytes(size.disk))
+    needed = needed_disk_type(settings)
+    boot_type = needed if needed == HYPERDISK else None
+    disk = _present(type=settings.get("disk_type", needed), sizeGb=_gigabytes(size.disk))
     return _present(
         provisioningModel="SPOT" if launch.handle.pool.spot else "STANDARD",
         machineType=settings.get("machine_type"),
         minCpuPlatform=settings.get("cpu_platform"),
         accelerators=[{"type": settings["gpu_type"], "count": size.gpus or 1}] if "gpu_type" in settings else None,
-        bootDisk=_present(image=image, sizeGb=_gigabytes(settings.get("boot_disk"))) or None,
+        bootDisk=_present(image=image, type=boot_type, sizeGb=_gigabytes(settings.get("boot_disk"))) or None,
         disks=size.disk and [{"deviceName": _DEVICE, "newDisk": disk}],
     )
 

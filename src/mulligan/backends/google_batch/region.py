@@ -80,13 +80,22 @@ class Region:
     def _poll(self) -> None:
         if not self._unseen and (self._is_poll_owed or time.monotonic() >= self._next_poll()):
             created = [attempt for attempt in self._attempts.values() if attempt.exists]
-            listed = self._office.api.live_jobs(self._parent, RUN_LABEL, self._run) if created else {}
+            listed = self._list() if created else {}
             self._unseen = {attempt: listed.get(attempt.id) for attempt in created}
             self._last_poll, self._is_poll_owed = time.monotonic(), False
         for attempt, job in list(islice(self._unseen.items(), _AT_A_TIME)):
             attempt.observe(job)
             del self._unseen[attempt]
             self._settle(attempt)
+
+    def _list(self) -> dict[str, Report]:
+        """A list only saves requests. Without one, each job is fetched."""
+        try:
+            return self._office.api.live_jobs(self._parent, RUN_LABEL, self._run)
+        except ApiError as error:
+            if not error.is_refusal:
+                raise
+            return {}
 
     def _settle(self, attempt: Attempt) -> None:
         if attempt.is_over or attempt.ending:

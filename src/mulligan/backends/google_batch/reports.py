@@ -22,9 +22,15 @@ _RESERVED = {
 }
 _ADVICE = {50002: "A VM that runs out of memory or disk can fall silent too. If this repeats, ask for more."}
 _ERROR = re.compile(r"\b(CODE_[A-Z_]+)(?:, description - (?:error count is \d+, latest message example: )?(.*))?", re.S)
+_UNCODED = re.compile(r"(?i)inadequate quota|Quota \S+ exceeded|(Constraint \S+ violated)")
+_NO_AGENT = re.compile(r"(?i)no VM has agent reporting correctly[^.,]*")
 _STOCKOUT = re.compile("RESOURCE_POOL_EXHAUSTED|STOCKOUT")
 _MISTAKE = re.compile("INVALID|PERMISSION|NOT_FOUND|BAD_REQUEST|POLICY|CONSTRAINT|UNSUPPORTED|NOT_COMPATIBLE")
 _FIX_POOL = "Correct the pool's settings, or the permissions of its project and service account."
+_FIX_AGENT = (
+    "Give its service account roles/batch.agentReporter. "
+    "Without an external address, its subnetwork needs Private Google Access or Cloud NAT."
+)
 _BY_SOMEONE = Verdict(Cause.CANCELLED, "someone cancelled its job in Google Batch")
 
 
@@ -45,9 +51,15 @@ class Report(Struct, frozen=True):
 
 def obstacle(job: Report) -> Verdict | None:
     """The latest reason that it got no machine."""
-    found = _last(_ERROR, job.events)
+    return next(filter(None, (_obstacle_in(event.text) for event in reversed(job.events))), None)
+
+
+def _obstacle_in(event: str) -> Verdict | None:
+    found, uncoded = _ERROR.search(event), _UNCODED.search(event)
+    if uncoded and uncoded[1]:
+        return Verdict(Cause.CONFIG, " ".join(event.split()), _FIX_POOL)
     if found is None:
-        return None
+        return Verdict(Cause.CAPACITY, " ".join(event.split())) if uncoded else None
     text = " ".join(f"{found[1]}: {found[2]}".split()) if found[2] else found[1]
     text = re.sub(r"Instance '[^']*' creation failed: ", "", text)
     if _STOCKOUT.search(found[1]) or "QUOTA" in found[1]:
@@ -77,10 +89,13 @@ def evidence_of(job: Report, task: Report | None, stop: Verdict | None, now: flo
     ended = max((event.at for event in (task.events if task and task.events else job.events)), default=now)
     has_own_code = code is not None and code < _UNEXPLAINED
     started = start_of(job, task) or (ended if has_own_code else None)
-    if is_success or job.state != "CANCELLED":
-        verdict = None if has_own_code else _failure(job, code, has_started=started is not None)
+    if job.state == "CANCELLED" and not is_success:
+        verdict: Verdict | None = stop or _BY_SOMEONE
+    elif not started and (silence := _last(_NO_AGENT, job.events)):
+        # It counts as started. Otherwise a missing permission would pay for idle VMs for a day.
+        verdict, started = Verdict(Cause.NODE, f"Google Batch reported that {silence[0]}", _FIX_AGENT), ended
     else:
-        verdict = stop or _BY_SOMEONE
+        verdict = None if has_own_code else _failure(job, code, has_started=started is not None)
     return Evidence(code, verdict=verdict, node=node_of(job, task), started=started, ended=ended)
 
 
@@ -94,6 +109,8 @@ def _exit_code(job: Report, task: Report | None) -> int | None:
 def _failure(job: Report, code: int | None, has_started: bool) -> Verdict:
     if code in _RESERVED:
         cause, text = _RESERVED[code]
+        if cause is Cause.PREEMPTED and not has_started:  # It uses no try, so it would never leave this pool.
+            cause, text = Cause.CAPACITY, f"{text} before its task began"
         return Verdict(cause, f"Google Batch reported {code}: {text}", _ADVICE.get(code))
     if not has_started and (verdict := obstacle(job)):
         return verdict
