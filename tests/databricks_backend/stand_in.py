@@ -33,7 +33,7 @@ class StandIn:
         self._server.handle_error = lambda *_: self._crashes.append(traceback.format_exc())
         self.address = self._server.server_address
         self.host = "http://{}:{}".format(*self.address)
-        threading.Thread(target=self._server.serve_forever, args=[0.02]).start()
+        threading.Thread(target=self._server.serve_forever, args=[0.005]).start()
 
     @property
     def real_runs(self):
@@ -75,6 +75,7 @@ class StandIn:
                 canned = self.canned.get((endpoint, *map(str, fields.values())))
                 return canned or getattr(self, f"_{endpoint}")(**fields)
 
+        serve.fields = fields
         self.calls[endpoint] += 1
         faults = self._faults.get(endpoint)
         return faults.pop(0)(serve) if faults else serve()

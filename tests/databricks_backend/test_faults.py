@@ -129,23 +129,33 @@ def test_a_broken_profile_file_is_not_quoted(mulligan, job, tmp_path):
     assert_no_credential_in(mulligan.project, said)
 
 
-@pytest.mark.parametrize("moment", ["after the submit arrives", "before the submit arrives", "at the end"])
-def test_kill_9(mulligan, service, job, moment):
+def test_kill_9(mulligan, service, job):
+    """One kill finds each job at another moment: before its submit arrives, after it, and at its end."""
     late = []
 
+    def submit(serve):
+        name = serve.fields["run_name"].split()[1]
+        if name == "job/before":
+            late.append(serve)
+        elif (answer := serve()) and name == "job/ended":
+            return answer
+        raise DropError
+
     def kill(serve):
-        late.append(serve) if moment.startswith("before") else serve()
         controller.kill()
         raise DropError
 
-    service.interfere("output" if moment == "at the end" else "submit", kill)
-    mulligan.write(**job)
+    service.interfere("submit", *[submit] * 10_000)
+    service.interfere("output", kill)
+    mulligan.write(**job | {"each": ["before", "after", "ended"], "run": 'echo "$item" >> effects'})
     controller = mulligan.project.start("run", "jobs.yaml")
     assert controller.wait() == -9, controller.stderr.read()
+    assert (len(service.runs), bool(late)) == (2, True)
+    service.interfere("submit")
     mulligan("run", "jobs.yaml")
-    for serve in late:
-        serve()
-    assert_it_ran_once(mulligan, service)
+    late[0]()
+    assert mulligan.history("number", "cause") == [(1, None)] * 3
+    assert (sorted(mulligan.project.lines("effects")), len(service.real_runs)) == (["after", "before", "ended"], 3)
     assert not list(mulligan.project.path.rglob("*.sent"))
 
 
@@ -157,7 +167,7 @@ def test_once_returns_during_an_outage(mulligan, service, job, monkeypatch, is_h
         over.wait(60)
         raise DropError
 
-    monkeypatch.setattr(remote, "_PATIENCE", 1)
+    monkeypatch.setattr(remote, "_PATIENCE", 0.5 if is_hanging else 8)
     service.interfere("submit", *[hang if is_hanging else unavailable] * 100)
     mulligan.write(**job)
     began = time.monotonic()
@@ -233,6 +243,12 @@ def test_a_run_that_was_deleted_is_unknown(bench, service, monkeypatch):
     monkeypatch.setattr(attempt, "_SETTLING", 0)
     service.interfere("get", refuse(400, "INVALID_PARAMETER_VALUE", "Run 1 does not exist."))
     assert bench.run("true").verdict.cause is Cause.UNKNOWN
+
+
+def test_a_gateways_404_is_not_a_deleted_run(bench, service, monkeypatch):
+    monkeypatch.setattr(attempt, "_SETTLING", 0)
+    service.interfere("get", refuse(404, "ENDPOINT_NOT_FOUND", "No API found"))
+    assert bench.run("true").succeeded
 
 
 def test_an_attempt_is_not_looked_for_in_another_workspace(bench, service, monkeypatch):

@@ -184,9 +184,9 @@ class Workspace:
             return CredentialsError(text)
         if is_denied:
             return CredentialsError(text) if endpoint == f"{_RUNS}/list" else self._denial(text)
-        if isinstance(error, platform.NotFound):
+        if isinstance(error, platform.ResourceDoesNotExist):  # A gateway's 404 does not mean that a run is gone.
             return MissingError(text)
-        is_refused = isinstance(error, platform.BadRequest | platform.ResourceAlreadyExists)
+        is_refused = isinstance(error, platform.BadRequest | platform.NotFound | platform.ResourceAlreadyExists)
         return RefusedError(text) if is_refused and not _ABOUT_A_RATE.search(text) else OutageError(text)
 
     def _denial(self, text: str) -> ApiError:
