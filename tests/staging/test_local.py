@@ -4,9 +4,12 @@ import threading
 import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
+from mulligan.staging.stores import Remote
+from slurm_lab import pool
 from support import until, wait_until
 
 
@@ -85,3 +88,22 @@ def test_a_dsub_tasks_file_runs_with_a_command(project):
     assert project.history("tasks/2", "pool") == ["spot", "standard"]
     assert project.lines("out/$(b)") == ["a", "1 x=y [] standard"]
     assert "already finished" in project("run", *flags, "--", *command).stderr
+
+
+def test_publishing_never_makes_a_bucket():
+    """s3fs does so when it is asked for a directory."""
+    made = []
+    store = SimpleNamespace(makedirs=lambda path, exist_ok: made.append(path), put_file=lambda local, path: None)
+    for path in "bucket/out/a", "/home/out/a":
+        Remote(store).put("a", path)
+    assert made == ["/home/out"]
+
+
+@pytest.mark.slurm
+def test_a_slurm_node_stages_too(project, slurm):
+    project.write("in/a b.txt", "a\n")
+    job = {"inputs": {"IN": "in/a b.txt"}, "run": 'cat "$IN" > "$OUT"; exit "$item"', "each": [0, 3], "retry": 0}
+    project.jobs({"work": job | {"outputs": {"OUT": "out/{item}"}}}, pools={"main": pool("ondemand")})
+    project("run", "jobs.yaml", expect=1)
+    assert {path.name: path.read_text() for path in (project.path / "out").iterdir()} == {"0": "a\n"}
+    assert project.history("work/3", "exit_code") == [3]

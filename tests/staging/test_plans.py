@@ -71,6 +71,9 @@ def test_ladders(checked, flags, ladder):
         (GOOGLE, "--input A\ngs://b/a\nlocal.txt\n", "t.tsv:3: .* is not a gs:// URL"),
         (GOOGLE, "--output A\ngs://b/[a]\n", "a bracket"),
         ("--input B=https://me:hunter2@127.0.0.1/a", "A\n1\n", r"me:\.\.\.@.* has a password"),
+        ("--output B=gz://b/a", "A\n1\n", "gz://, which fsspec does not know"),
+        ("--output B=simplecache::oci://b/a", "A\n1\n", "pip install ocifs"),
+        ("--tasks gs://b/t.tsv", "", "must be a local file"),
         ("--input B=gs://b/d/", "A\n1\n", "Use --input-recursive"),
         ("--backend kubernetes", "--input A\ngs://b/a\n", "cannot stage"),
         ("--preemptible 3 --retries 2", "A\n1\n", "Give --retries 3"),
@@ -86,6 +89,8 @@ def test_mistakes(checked, flags, tasks, message):
 
 def test_another_flag_of_dsub_is_translated(checked):
     assert "Write --memory" in checked("--min-ram 4 -- true")
+    said = checked("--provider google-batch --min-ram=4 --wait -- true --logging")
+    assert [line.split()[0] for line in said.splitlines()[-3:]] == ["--provider:", "--min-ram:", "--wait:"]
 
 
 def test_a_column_of_urls_is_never_taken_for_paths(project, checked):

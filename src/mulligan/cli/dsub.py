@@ -64,6 +64,7 @@ OPTIONS = (
 
 def spread(args: Sequence[str]) -> Iterator[str]:
     """`--env A=1 B=2` as `--env A=1 --env B=2`, and the range after `--tasks FILE` as an option of its own."""
+    _refuse_several(args)
     flag, values = "", 0
     for word in args:
         if word.startswith("-"):
@@ -74,6 +75,14 @@ def spread(args: Sequence[str]) -> Iterator[str]:
         elif values == 2 and flag == "tasks" and word[:1].isdigit():
             yield f"--{_SPAN}"
         yield word
+
+
+def _refuse_several(args: Sequence[str]) -> None:
+    """Click stops at the first, and a line pasted from dsub has many."""
+    given = dict.fromkeys(word[2:].partition("=")[0] for word in args if word.startswith("--"))
+    lines = [f"  --{flag}: {_INSTEAD[flag]}." for flag in given if flag in _INSTEAD]
+    if lines[1:]:
+        raise click.UsageError("\n".join(["These options are dsub's:", *lines]), click.get_current_context(silent=True))
 
 
 def translation(option: str) -> str | None:

@@ -75,11 +75,24 @@ class StagingCheck:
         for name, schema in self._backends.items():
             if (own := schema.own_staging) and not url.startswith(own.scheme):
                 return f"is not a {own.scheme} URL, and the {name} backend stages nothing else. Put it in a bucket"
-            if not own and is_url(url) and not url.startswith("file://") and not _has_fsspec():
-                return "needs fsspec: pip install 'mulligan[urls]'"
+            if not own and is_url(url) and not url.startswith("file://"):
+                protocols = re.findall(r"(?:^|::)([A-Za-z][\w+.-]*)(?=://|::)", url)
+                if lack := next(filter(None, map(_lack, protocols)), None):
+                    return lack
         return None
 
 
 @cache
-def _has_fsspec() -> bool:
-    return find_spec("fsspec") is not None
+def _lack(protocol: str) -> str | None:
+    """Found now, since an output's would otherwise show only once the work is done."""
+    if find_spec("fsspec") is None:
+        return "needs fsspec: pip install 'mulligan[urls]'"
+    from fsspec.registry import known_implementations, registry  # type: ignore[import-untyped]
+
+    if protocol in registry:
+        return None
+    if protocol not in known_implementations:
+        return f"starts with {protocol}://, which fsspec does not know. Correct it, or install its package"
+    package = known_implementations[protocol]["class"].partition(".")[0]
+    package = "aiohttp" if protocol in ("http", "https") else package
+    return None if find_spec(package) else f"needs a package: pip install {package}"

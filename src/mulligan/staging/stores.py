@@ -63,7 +63,7 @@ class Remote:
             raise IsADirectoryError(path)
 
     def put(self, local: str, path: str) -> None:
-        if "://" not in path:  # Over HTTP there are no directories to make.
+        if path.startswith("/"):  # Others have no directories, and S3 would make a bucket of a mistyped name.
             self._fs.makedirs(os.path.dirname(path), exist_ok=True)
         self._fs.put_file(local, path)
 

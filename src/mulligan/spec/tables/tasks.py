@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from msgspec import Struct
 
 from mulligan.model.text import did_you_mean, plural
-from mulligan.model.transfers import Staging, Transfer, unused_name
+from mulligan.model.transfers import Staging, Transfer, is_url, unused_name
 from mulligan.spec import limits
 from mulligan.spec.files import Folder, decode
 from mulligan.spec.nodes import Node
@@ -39,6 +39,8 @@ class Tasks(Struct, frozen=True):
 def read_tasks(node: Node, taken: Collection[str], folder: Folder, warnings: list[str]) -> Tasks:
     """`node` is a file, or a file and a range. `taken` has the variables that the job sets in other ways."""
     path, *span = node.items() or [node.holding("")]
+    if is_url(path.filled()):
+        raise path.error("the tasks file must be a local file. Copy it here first, as with `gcloud storage cp`.")
     file = folder.show(path.filled())
     data = path.parsed(lambda name: folder.read(name, limits.TABLE_BYTES))
     rows = list(_rows(decode(data, file, warnings), file))
