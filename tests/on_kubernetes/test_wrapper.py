@@ -1,6 +1,7 @@
 """The wrapper under the shells that images have. Here it is not process 1, so it signals only its own child."""
 
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -24,8 +25,16 @@ def test_it_passes_on_the_status_and_joins_the_streams(start):
     assert (process.communicate()[0], process.returncode) == ("a\nb\n", 5)
 
 
-def test_it_waits_for_a_command_that_saves_its_work_and_still_fails(start, project):
+def test_it_leaves_the_jobs_variables_alone(start, project):
+    project.env |= {"child": "NA12878", "stopped": "no"}
+    assert start(".", "--", "printenv", "child", "stopped").communicate()[0] == "NA12878\nno\n"
+
+
+@pytest.mark.parametrize("stop_signal", [signal.SIGTERM, signal.SIGINT])
+def test_it_waits_for_a_command_that_saves_its_work_and_still_fails(start, project, stop_signal):
+    if signal.getsignal(stop_signal) == signal.SIG_IGN:
+        pytest.skip("a shell cannot trap a signal that was ignored when it started")
     process = start(".", "--", "", f"trap 'sleep 0.2; echo saved; exit 0' TERM; touch ready; {until('never')}")
     wait_until(lambda: project.has("ready"))
-    process.terminate()
+    process.send_signal(stop_signal)
     assert (process.communicate()[0], process.returncode) == ("saved\n", 143)

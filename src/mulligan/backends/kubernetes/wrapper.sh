@@ -1,5 +1,6 @@
 # Process 1 of an attempt's container, in POSIX sh.
 # Arguments: WORKDIR OUTPUT... -- COMMAND...   An empty first word of COMMAND stands for a strict shell.
+# Its variables have a prefix because the job's environment, with a table's columns, shares their names.
 exec 2>&1
 
 say() {
@@ -20,32 +21,32 @@ run() {
 
 # Kubernetes signals only process 1. Where that is not this shell, the other processes are not ours.
 stop() {
-  stopped=yes interrupted=yes
-  if [ $$ = 1 ]; then kill -TERM -1; else kill -TERM "$child"; fi 2>/dev/null
+  mulligan_stopped=yes mulligan_interrupted=yes
+  if [ $$ = 1 ]; then kill -TERM -1; else kill -TERM "$mulligan_child"; fi 2>/dev/null
 }
 
-stopped='' child=''
-trap stop TERM
+mulligan_stopped='' mulligan_child=''
+trap stop TERM INT QUIT # An image can name its own STOPSIGNAL.
 run "$@" &
-child=$!
-[ -z "$stopped" ] || stop
+mulligan_child=$!
+[ -z "$mulligan_stopped" ] || stop
 while
-  interrupted=''
-  wait "$child"
-  status=$?
-  [ -n "$interrupted" ] && kill -0 "$child" 2>/dev/null
+  mulligan_interrupted=''
+  wait "$mulligan_child"
+  mulligan_status=$?
+  [ -n "$mulligan_interrupted" ] && kill -0 "$mulligan_child" 2>/dev/null
 do :; done
 
-if [ -n "$stopped" ]; then
+if [ -n "$mulligan_stopped" ]; then
   # Leaving would kill those that are still saving their work. And what was stopped has not succeeded.
   while [ $$ = 1 ] && kill -0 -1 2>/dev/null; do sleep 1; done
   exit 143
 fi
 
 shift
-[ "$status" != 0 ] || while [ "$1" != -- ]; do
-  [ -e "$1" ] || { say "missing output $1"; status=1; }
+[ "$mulligan_status" != 0 ] || while [ "$1" != -- ]; do
+  [ -e "$1" ] || { say "missing output $1"; mulligan_status=1; }
   shift
 done
 sleep 1 2>/dev/null # containerd drops the output that it has not read when a container ends.
-exit "$status"
+exit "$mulligan_status"
