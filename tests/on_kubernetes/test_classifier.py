@@ -35,6 +35,7 @@ def waiting(reason, message=""):
 
 
 RUNNING = {"running": {"startedAt": at(1)}}
+INITS = [{"name": "proxy"}, {"name": "setup", "resources": {"limits": {"memory": "20Mi"}}}]
 
 
 def pod(phase, state=None, node="n1", deleted=None, gone=False, **status):
@@ -43,7 +44,7 @@ def pod(phase, state=None, node="n1", deleted=None, gone=False, **status):
         metadata |= {"deletionTimestamp": at(deleted + 30), "deletionGracePeriodSeconds": 30}
     main = {"name": "main", "resources": {"requests": {"memory": "2Gi"}, "limits": {"memory": "2Gi"}}}
     status |= {"phase": phase, "startTime": at(0), "containerStatuses": [{"name": "main", "state": state or {}}]}
-    spec = {"nodeName": node, "nodeSelector": {"pool": "a"}, "containers": [main]}
+    spec = {"nodeName": node, "nodeSelector": {"pool": "a"}, "containers": [main], "initContainers": INITS}
     return msgspec.convert({"metadata": metadata, "spec": spec, "status": status, "isGone": gone}, Pod)
 
 
@@ -126,9 +127,20 @@ def test_what_never_started_says_so_unless_it_must_grow():
 
 
 def test_a_failed_init_container_is_the_jobs_failure():
-    init = [{"name": "setup", "state": exited(3, message="no licence")}]
+    init = [{"name": "proxy", "state": exited(143)}, {"name": "setup", "state": exited(3, message="no licence")}]
     evidence = state(pod("Failed", waiting("PodInitializing"), initContainerStatuses=init))
-    assert (evidence.exit_code, evidence.verdict, evidence.log) == (3, None, "no licence")
+    assert (evidence.exit_code, evidence.verdict, evidence.log) == (
+        3,
+        None,
+        'mulligan: init container "setup" failed\nno licence',
+    )
+
+
+@pytest.mark.parametrize(("name", "cause"), [("setup", "config"), ("proxy", "node")])
+def test_an_init_container_out_of_memory_does_not_grow_the_job(name, cause):
+    init = [{"name": name, "state": exited(137, "OOMKilled")}]
+    verdict = state(pod("Failed", waiting("PodInitializing"), initContainerStatuses=init)).verdict
+    assert (verdict.cause, name in verdict.text) == (cause, True)
 
 
 def test_init_containers_may_take_their_time():
@@ -198,7 +210,8 @@ def test_too_large_only_if_no_node_of_the_pool_is_or_will_be_large_enough():
     short = pod(
         "Pending", node=None, conditions=[condition("PodScheduled", 0, "False", message="1 Insufficient memory")]
     )
-    assert isinstance(state(short, nodes=[node("1Gi"), node("9Gi", "b")]), Stuck)
+    assert isinstance(state(short, now=29, nodes=[node("1Gi")]), Waiting)
+    assert isinstance(state(short, now=30, nodes=[node("1Gi"), node("9Gi", "b")]), Stuck)
     assert isinstance(state(short, nodes=[node("1Gi"), node("9Gi")]), Waiting)
     assert isinstance(state(short, nodes=[]), Waiting)
     assert isinstance(state(short, nodes=[node("1Gi")], events=[("TriggeredScaleUp", "")]), Waiting)

@@ -68,6 +68,11 @@ def test_a_patch_gets_its_types_and_cannot_undo_growth():
     assert container["resources"]["limits"] == {"memory": "2Mi", "cpu": "2"}
 
 
+def test_an_empty_key_in_a_patch_removes_nothing():
+    patch = {"spec": {"containers": [{"name": "main", "env": None}]}}
+    assert pod_of(launch(patch=patch)) == pod_of(launch())
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
@@ -93,6 +98,8 @@ def test_what_a_pod_cannot_give_is_refused(changes, words):
         ({"patch": {"volumes": []}}, "under `metadata` or `spec`"),
         ({"patch": {"spec": {"restartPolicy": "OnFailure"}}}, "mulligan does the retrying"),
         ({"patch": {"spec": {"containers": [{"image": "a"}]}}}, "each needs a name"),
+        ({"patch": {"spec": {"tolerations": "spot"}}}, "a list of mappings"),
+        ({"patch": {"metadata": {"labels": "team"}}}, "`labels` is a mapping"),
         ({"start_timeout": "5"}, "has no unit"),
     ],
 )

@@ -6,7 +6,7 @@ from queue import SimpleQueue
 import msgspec
 import pytest
 
-from mulligan.backends.kubernetes.logs import LogFile
+from mulligan.backends.kubernetes.logs import LogCopy, LogFile
 from mulligan.backends.kubernetes.objects import Pod
 from mulligan.backends.kubernetes.view import View
 from support import wait_until
@@ -63,6 +63,16 @@ def test_the_first_end_of_a_pod_is_the_one_kept(view):
     view.cluster.send("DELETED", pod("a", "Failed", "second"))
     wait_until(lambda: view.pod("a") and view.pod("a").is_gone)
     assert view.pod("a").status.reason == "first"
+
+
+@pytest.mark.parametrize(("answer", "is_whole"), [(LOG, True), (b"unable to retrieve container logs for x", False)])
+def test_a_kubelets_excuse_is_not_the_whole_log(view, tmp_path, answer, is_whole):
+    view.cluster.send("ADDED", pod("a", "Failed"))
+    found = wait_until(lambda: view.pod("a"))
+    view.cluster.stream = lambda *_, **__: [answer]
+    copy = LogCopy(view, found, LogFile(str(tmp_path / "log"), str(tmp_path / "cursor")), False, lambda: None)
+    wait_until(copy.finish)
+    assert copy.is_whole == is_whole
 
 
 @pytest.mark.parametrize("size", [1, 7, 1000])

@@ -4,10 +4,12 @@ The official client supplies the credentials and the connections. Its generated 
 slow, some releases corrupt logs that are JSON, and their signatures change between releases.
 """
 
+import hashlib
 import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from math import inf
 from typing import Any, Generic, NoReturn, TypeVar
 from urllib.parse import urlencode
@@ -56,6 +58,13 @@ class Cluster:
         self._connections = ApiClient(configuration).rest_client.pool_manager
         self.last_change = -inf  # When something was last created or deleted, by the monotonic clock.
         self._open: set[urllib3.BaseHTTPResponse] = set()
+
+    @cached_property
+    def marks(self) -> tuple[str, ...]:
+        """Its address and its certificate authority. Either may change, but another cluster shares neither."""
+        with suppress(OSError, TypeError), open(self._configuration.ssl_ca_cert, "rb") as authority:
+            return self._configuration.host, hashlib.sha256(authority.read().strip()).hexdigest()[:16]
+        return (self._configuration.host,)
 
     def call(self, method: str, path: str, body: object = None, **query: object) -> bytes:
         answer = b"".join(self.stream(path, _ANSWER_TIME, method=method, body=body, **query))

@@ -54,15 +54,14 @@ class Attempt:
         return not self._is_settled or bool(self._copy and self._copy.is_fetching)
 
     def send(self, manifest: Manifest) -> None:
-        """It is sent once. If that has no answer, `advance` finds out what became of it."""
+        """It is sent once. If that has no answer, or meets a conflict, `advance` finds out what became of it."""
         try:
-            self._pursuit.create(manifest)
+            self._is_known = self._pursuit.create(manifest)
         except ApiError as error:
             if not error.is_refusal:
                 raise
             self._end(Ended(self._handle.key, Evidence(verdict=refusal(str(error)).verdict)))
-        else:
-            self._is_known = True
+        if self._is_known:
             self._tell(Queued(self._handle.key, self._id))
 
     def advance(self) -> None:

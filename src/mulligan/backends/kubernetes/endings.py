@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from mulligan.backends.kubernetes.objects import Condition, Event, Pod, Resource, Stage, quantity, seconds
+from mulligan.backends.kubernetes.objects import Condition, Container, Event, Pod, Resource, Stage, quantity, seconds
 from mulligan.model.causes import Cause
 from mulligan.model.evidence import Evidence, Verdict
 from mulligan.model.pools import Pool
@@ -25,7 +25,7 @@ _TERMINATED = 143
 
 def from_pod(pod: Pod, pool: Pool) -> Evidence:
     """Its `log` is only the termination message, which is short and not always the log's end."""
-    stage = _failed_init(pod) or pod.state.terminated or pod.state.running or Stage()
+    init, stage = _failed_init(pod) or (None, pod.state.terminated or pod.state.running or Stage())
     evidence = Evidence(
         exit_code=None if _is_lost(stage) else stage.exit_code,
         verdict=_verdict(pod, stage, pool),
@@ -35,6 +35,8 @@ def from_pod(pod: Pod, pool: Pool) -> Evidence:
         started=seconds(stage.started_at),
         ended=seconds(stage.finished_at),
     )
+    if init:
+        evidence = _blamed_on(init, stage, evidence)
     if evidence.verdict and evidence.verdict.cause in (Cause.TIMEOUT, Cause.DISK, Cause.MEMORY):
         # It used what it was given, even if its container's record is lost. Only what started can grow.
         return replace(evidence, started=evidence.started or seconds(pod.status.start_time))
@@ -164,11 +166,24 @@ def _is_lost(stage: Stage) -> bool:
     return stage.reason in ("Unknown", "ContainerStatusUnknown")
 
 
-def _failed_init(pod: Pod) -> Stage | None:
+def _failed_init(pod: Pod) -> tuple[Container, Stage] | None:
     if pod.status.phase != "Failed" or pod.started:
         return None
-    stages = (status.state.terminated for status in pod.status.init_container_statuses)
-    return next((stage for stage in stages if stage and stage.exit_code), None)
+    stages = {status.name: status.state.terminated for status in pod.status.init_container_statuses}
+    # They start in order, and a sidecar among them is stopped because a later one has failed.
+    ended = ((init, stages.get(init.name)) for init in reversed(pod.spec.init_containers))
+    return next(((init, stage) for init, stage in ended if stage and stage.exit_code and not _is_lost(stage)), None)
+
+
+def _blamed_on(init: Container, stage: Stage, evidence: Evidence) -> Evidence:
+    name, limit = f'init container "{init.name}"', quantity(init.resources.limits.get("memory"))
+    verdict = evidence.verdict
+    if stage.reason == "OOMKilled" and verdict and verdict.cause is Cause.MEMORY:  # The job's size is not its own.
+        verdict = Verdict(Cause.NODE, f"{name} was OOMKilled, with no limit of its own")
+        if limit:
+            text = f"{name} was OOMKilled under its own limit of {format_size(int(limit))}"
+            verdict = Verdict(Cause.CONFIG, text, "Raise that limit, which does not grow with the job's.")
+    return replace(evidence, verdict=verdict, log=f"mulligan: {name} failed\n{evidence.log}")
 
 
 def _limits(pod: Pod) -> Resources:

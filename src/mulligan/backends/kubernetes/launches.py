@@ -11,10 +11,10 @@ from mulligan.model.causes import Cause
 from mulligan.model.evidence import Verdict
 from mulligan.model.units import KIB, MINUTE, format_size
 
-SELECTOR = "app.kubernetes.io/managed-by=mulligan"
+SELECTOR = "mulligan/attempt"  # Not `managed-by`, which patches and webhooks set as they please.
 TOMBSTONE_LABEL = "mulligan/never-started"
 
-_OURS = dict([SELECTOR.split("=")])
+_OURS = {"app.kubernetes.io/managed-by": "mulligan"}
 _SCRIPTS = "/mulligan"
 _LARGEST_SCRIPT = 200 * KIB  # All of an object's annotations must fit in 256K.
 
@@ -34,7 +34,7 @@ def manifest(launch: Launch) -> Manifest:
     handle, written = launch.handle, launch.written or Written(launch.workdir, launch.outputs)
     env = {name: value for name, value in launch.env.items() if name != "MULLIGAN_CHECKPOINT"}
     labels = _OURS | {f"mulligan/{name}": _label(env.get(f"MULLIGAN_{name.upper()}", "")) for name in ("run", "job")}
-    labels["mulligan/attempt"] = env.get("MULLIGAN_ATTEMPT", "")
+    labels[SELECTOR] = env.get("MULLIGAN_ATTEMPT", "")
     container: Manifest = {"name": "main", "image": _image(launch)}
     pod: Manifest = {"metadata": {"labels": labels}, "spec": {"containers": [container]}}
     command = _ship_script(written.script, launch, pod) if written.script else launch.command

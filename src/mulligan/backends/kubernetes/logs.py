@@ -29,8 +29,8 @@ class LogFile:
             stamp, written = file.read().split()
             self.stamp, self._written = stamp, int(written)
 
-    def extend(self, chunks: Iterable[bytes]) -> Iterator[None]:
-        """`chunks` is a log with time stamps, from `stamp` or earlier. Yields after each."""
+    def extend(self, chunks: Iterable[bytes]) -> Iterator[bool]:
+        """`chunks` is a log with time stamps, from `stamp` or earlier. Yields whether each had any of the log."""
         to_skip, is_behind = self._written, bool(self.stamp)
         for pieces in _pieces(chunks):
             new = []
@@ -43,7 +43,7 @@ class LogFile:
                 new.append(text[to_skip:])
                 self._written, to_skip = self._written + len(new[-1]), max(0, to_skip - len(text))
             self._append(b"".join(new))
-            yield
+            yield bool(pieces)
 
     def close(self) -> None:
         with self._lock:
@@ -115,8 +115,7 @@ class LogCopy:
     def _follow(self) -> None:
         self._is_following = True
         while not self._is_over.is_set():
-            self.is_whole = self._copy(_QUIET_TIME, follow="true")
-            self._is_over.wait(1 if self.is_whole else _ANSWER_TIME)
+            self._is_over.wait(1 if self._copy(_QUIET_TIME, follow="true") else _ANSWER_TIME)
         self._is_following = False
         self._fetch_the_end()
 
@@ -128,10 +127,7 @@ class LogCopy:
         """A stream can end early, so even a log that was followed is asked for once more."""
         for _ in range(_TRIES_AT_THE_END):
             pod = self._view.pod(self._job)
-            if self._is_closed or pod is None or pod.is_gone:
-                break
-            if self._fetch():
-                self.is_whole = True
+            if self._is_closed or pod is None or pod.is_gone or self._fetch():
                 break
         self._is_done = True
 
@@ -139,9 +135,10 @@ class LogCopy:
         if self._file.stamp:
             query["sinceTime"] = re.sub(r"\.[0-9]+", "", self._file.stamp.decode())
         chunks = self._view.cluster.stream(self._path, silence, container=self._container, timestamps="true", **query)
+        self.is_whole = was_given = False
         try:
-            for _ in self._file.extend(chunks):
-                self._heard = time.monotonic()
+            for has_log in self._file.extend(chunks):
+                self._heard, was_given = time.monotonic(), was_given or has_log
                 if self._is_closed:
                     return False
         except ApiError:  # Even a 404 says nothing of the pod: it may be the node that is gone.
@@ -149,6 +146,7 @@ class LogCopy:
         except OSError as error:
             self.disk_error = error
             return False
+        self.is_whole = was_given  # A kubelet that has lost the log still answers 200.
         return True
 
 

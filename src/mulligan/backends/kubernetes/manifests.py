@@ -21,6 +21,7 @@ _SPEC_KEYS = {
     "priority_class": "priorityClassName",
     "service_account": "serviceAccountName",
 }
+_LAST_WORDS = {"terminationMessagePolicy": "FallbackToLogsOnError"}
 # Neither rule changes what happens. They make the Job say why it failed, in case its pod is gone by then.
 _FAILURE_RULES = [
     {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
@@ -47,9 +48,11 @@ def placed(
     for layer in {"spec": spec}, pool.settings.get("patch", {}), patch or {}:
         pod = patched(pod, _addressed_to(name, layer))
     # The size comes last, so that a patch cannot undo its growth.
-    container = {"name": name, "resources": _amounts(size), "terminationMessagePolicy": "FallbackToLogsOnError"}
+    container = {"name": name, "resources": _amounts(size), **_LAST_WORDS}
     tolerations = _impatience(pod["spec"].get("tolerations", ()), pool)
     own = {"containers": [container], "restartPolicy": "Never", "tolerations": tolerations}
+    if inits := pod["spec"].get("initContainers"):
+        pod["spec"]["initContainers"] = [_LAST_WORDS | init for init in inits]
     pod = patched(pod, {"metadata": {"labels": {MAIN_LABEL: name}}, "spec": own})
     once = {"template": pod, "backoffLimit": 0, "podFailurePolicy": {"rules": _FAILURE_RULES}}
     return job | {"spec": job["spec"] | once}
@@ -87,6 +90,6 @@ def _avoiding(nodes: Sequence[str]) -> Manifest:
 
 def _impatience(tolerations: Sequence[Manifest], pool: Pool) -> list[Manifest]:
     """By default a pod stays on a silent node for five minutes."""
-    written = {toleration.get("key") for toleration in tolerations}
+    written = [toleration.get("key") for toleration in tolerations]
     terms = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": ceil(node_timeout(pool))}
     return [{"key": key, **terms} for key in _SILENT_NODE_TAINTS if key not in written]

@@ -20,6 +20,7 @@ class Note(Struct, omit_defaults=True):
     context: str  # As resolved then: the current context and the jobs file may both have changed since.
     namespace: str
     sent: float
+    cluster: tuple[str, ...] = ()  # Its marks, since contexts of one name can be different clusters.
     trail: Trail = field(default_factory=Trail)
     evidence: Evidence | None = None
 

@@ -95,6 +95,7 @@ class PodSpec(_Object, frozen=True):
     node_selector: dict[str, str] = {}
     active_deadline_seconds: int | None = None
     containers: tuple[Container, ...] = (Container(),)
+    init_containers: tuple[Container, ...] = ()
     readiness_gates: tuple[object, ...] = ()
 
 

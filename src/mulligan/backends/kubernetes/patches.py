@@ -15,6 +15,8 @@ def patched(pod: dict[str, Any], patch: dict[str, Any]) -> dict[str, Any]:
 
 
 def _merged(base: Any, patch: Any, key: str = "") -> Any:
+    if patch is None:  # A key with nothing under it must not wipe what mulligan put there.
+        return base
     if isinstance(base, dict) and isinstance(patch, dict):
         return base | {name: _merged(base.get(name), value, name) for name, value in patch.items()}
     if not (isinstance(base, list) and isinstance(patch, list)) or key in _REPLACED_WHOLE:

@@ -40,7 +40,7 @@ class Pursuit:
         return self.view.pod(self.name)
 
     def create(self, manifest: object) -> bool:
-        """Returns False if the name is taken."""
+        """Returns False on a conflict: the name is taken, or a quota was being updated at that moment."""
         try:
             self.view.cluster.call("POST", self.view.jobs_path, manifest, fieldValidation="Strict")
         except ApiError as error:

@@ -80,9 +80,14 @@ def _patch(value: Any) -> dict[str, Any]:
     spec = value.get("spec", {})
     for key in spec.keys() & _NOT_PATCHED.keys():
         raise ValueError(f"it cannot set {key}: {_NOT_PATCHED[key]}.")
-    containers = spec.get("containers", [])
-    if not isinstance(containers, list) or not all(isinstance(item, dict) and "name" in item for item in containers):
+    # What mulligan itself reads or adds to is checked here, and the rest by the API server.
+    for key in "containers", "initContainers", "tolerations":
+        if not isinstance(items := spec.get(key, []), list) or not all(isinstance(item, dict) for item in items):
+            raise ValueError(f"`{key}` is a list of mappings, as in a pod.")
+    if not all("name" in item for item in spec.get("containers", ())):
         raise ValueError("`containers` is a list, and each needs a name. The job's own is `main`.")
+    if not isinstance(value.get("metadata", {}).get("labels", {}), dict):
+        raise ValueError("`labels` is a mapping, such as {team: data}.")
     return dict(value)
 
 

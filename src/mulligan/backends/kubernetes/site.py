@@ -33,6 +33,12 @@ class Site:
         self._unsent[job_name(launch.handle.key)] = launch
 
     def adopt(self, handle: Handle, note: Note) -> Attempt:
+        if note.cluster and set(note.cluster).isdisjoint(self.cluster.marks):  # Its Job would seem to be gone.
+            raise MulliganError(
+                f"This run has attempts on the cluster at {note.cluster[0]}, but the kubeconfig now leads to "
+                f"{self.cluster.marks[0]}. Set KUBECONFIG as it was. "
+                f"If that cluster is gone for good, delete {self._context.directory}."
+            )
         name = job_name(handle.key)
         attempt = Attempt(handle, note, self._view, self._context, self._worker.report, partial(self._wake, name))
         self._attempts[name] = attempt
@@ -92,7 +98,8 @@ class Site:
     def _send(self) -> None:
         for name in list(islice(self._unsent, _SENT_A_TURN)):
             launch = self._unsent.pop(name)
-            key, note = launch.handle.key, Note(self._view.cluster.context, self._view.namespace, time.time())
+            key = launch.handle.key
+            note = Note(self.cluster.context, self._view.namespace, time.time(), self.cluster.marks)
             try:
                 refuse_input(self._context.stdin)
                 job = manifest(launch)

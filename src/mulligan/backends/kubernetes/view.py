@@ -99,7 +99,7 @@ class View:
         names = self._node_names.get()
         if not names or name in names:
             return False
-        if self.cluster.read(f"/api/v1/nodes/{name}", Resource) is None:
+        if not self.cluster.list("/api/v1/nodes", Resource, fieldSelector=f"metadata.name={name}")[0]:
             return True
         names.add(name)  # It is newer than the list.
         return False
