@@ -74,6 +74,18 @@ def test_only_what_a_pool_names_is_taken_from_the_job():
     assert pod["containers"][0]["resources"] == step_job()["spec"]["template"]["spec"]["containers"][0]["resources"]
 
 
+def test_affinity_for_a_label_of_the_pools_goes_too():
+    def left(*terms):
+        job, required = step_job(), "requiredDuringSchedulingIgnoredDuringExecution"
+        terms = [{"matchExpressions": [{"key": key, "operator": "Exists"} for key in keys]} for keys in terms]
+        job["spec"]["template"]["spec"]["affinity"] = {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}
+        job = pods.moved(job, Placement("on-demand", SETTINGS.ladder[1].pool, NOTHING), SETTINGS.pools, {})
+        return job["spec"]["template"]["spec"]["affinity"]["nodeAffinity"].get(required, {}).get("nodeSelectorTerms")
+
+    assert left(["pool", "zone"]) == [{"matchExpressions": [{"key": "zone", "operator": "Exists"}]}]
+    assert left(["pool"], ["zone"]) is None
+
+
 def test_what_grows_is_requested_in_full():
     amounts = moved(Resources(cpus=2, memory=3 << 30))["template"]["spec"]["containers"][0]["resources"]
     assert amounts["requests"] == amounts["limits"] == {"memory": "3072Mi", "cpu": "2000m"}

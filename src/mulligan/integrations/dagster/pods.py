@@ -10,6 +10,8 @@ from mulligan.model.decisions import Placement
 from mulligan.model.pools import Pool
 from mulligan.model.resources import DIMENSIONS, Resources
 
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
 
 def size_of(job: Manifest) -> Resources:
     spec = job["spec"]["template"]["spec"]
@@ -41,6 +43,12 @@ def _leave_pools(spec: Manifest, pools: Sequence[Pool]) -> None:
     taints = {toleration.get("key") for pool in pools for toleration in pool.settings.get("tolerations", ())}
     spec["nodeSelector"] = {key: value for key, value in spec.get("nodeSelector", {}).items() if key not in labels}
     spec["tolerations"] = [item for item in spec.get("tolerations", ()) if item.get("key") not in taints]
+    affinity = (spec.get("affinity") or {}).get("nodeAffinity") or {}
+    terms = (affinity.get(_REQUIRED) or {}).get("nodeSelectorTerms") or ()
+    for term in terms:
+        term["matchExpressions"] = [item for item in term.get("matchExpressions") or () if item["key"] not in labels]
+    if not all(any(term.values()) for term in terms):  # An empty term would match no node, rather than all.
+        del affinity[_REQUIRED]
 
 
 def _whole(amount: object) -> int | None:

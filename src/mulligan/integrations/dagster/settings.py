@@ -15,6 +15,7 @@ from mulligan.spec.nodes import Node
 from mulligan.spec.pools import Pools
 from mulligan.spec.resources import read_resources
 from mulligan.spec.retries import read_retry, read_rules
+from mulligan.spec.values import node_of
 
 TAG = "mulligan/config"
 KEYS = {
@@ -39,7 +40,7 @@ class Settings(Struct, frozen=True):
 def read_settings(config: Mapping[str, Any], tag: str | None) -> Settings:
     """Raises InputError."""
     try:
-        return _settings(_node(config, "config").fields(KEYS), _node(_parsed(tag), TAG).fields(_TAG_KEYS))
+        return _settings(node_of(config, "config").fields(KEYS), node_of(_parsed(tag), TAG).fields(_TAG_KEYS))
     except InputError as error:
         raise InputError(str(error), f"the tag {TAG}" if tag else "mulligan_executor's config") from None
 
@@ -70,11 +71,3 @@ def _parsed(tag: str | None) -> Any:
         return json.loads(tag or "{}")
     except ValueError:
         raise InputError('it must be a mapping, such as {"retry": {"error": 0}}.') from None
-
-
-def _node(value: Any, key: str) -> Node:
-    if isinstance(value, Mapping):
-        return Node({str(name): _node(item, str(name)) for name, item in value.items()}, key)
-    if isinstance(value, list | tuple):
-        return Node([_node(item, key) for item in value], key)
-    return Node(None if value is None else str(value).lower() if isinstance(value, bool) else str(value), key)

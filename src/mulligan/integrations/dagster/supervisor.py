@@ -30,17 +30,28 @@ class Supervisor:
         self._config = config
         self._views: dict[str, View] = {}
         self._attempts: dict[str, Attempt] = {}
+        self._refused: set[str] = set()
         self._journal: Journal | None = None
         self._has_complained = False
 
     def launch(self, step: Delegated) -> None:
+        try:
+            self._launch(step)
+        except InputError as error:  # Dagster would end the whole run, and stop the steps that are sound.
+            self._refused.add(step.key)
+            decision = "give up: it cannot work until someone fixes this"
+            message = f"attempt {step.attempt} failed, config: {error} -> {decision}"
+            step.say(message, {"cause": "config", "evidence": str(error), "decision": decision})
+            step.fail(message, None)
+
+    def _launch(self, step: Delegated) -> None:
         settings, journal = self._settings(step), self._journal_of(step)
         job, namespace = step.job()
         history, start = _course(journal, step.key, settings, pods.size_of(job).overlaid(settings.resources))
         terms = terms_of(settings, start)
         placement = policy.place(terms, history, time.time())
         if placement is None:
-            raise InputError(f'"{step.key}" cannot run: {policy.misfit(terms, history)}')
+            raise InputError(f"it cannot run: {policy.misfit(terms, history)}")
         name, size = job["metadata"]["name"], placement.resources
         launched = Launched(step.attempt, name, namespace, history, start, placement.step, size)
         brief = msgspec.json.encode(Brief(step.run.run_id, step.key, self._config, launched)).decode()
@@ -53,6 +64,8 @@ class Supervisor:
             attempt.send()
 
     def check(self, step: Delegated) -> None:
+        if step.key in self._refused:
+            return
         journal = self._journal_of(step)
         past = journal.own.get(step.key)
         if past is None or past.launched.attempt != step.attempt:  # The run was resumed before it got this far.
@@ -73,10 +86,7 @@ class Supervisor:
             view.close()
 
     def _settings(self, step: Step) -> Settings:
-        try:
-            return read_settings(self._config, step.tags.get(TAG))
-        except InputError as error:
-            raise InputError(str(error), step.key) from None
+        return read_settings(self._config, step.tags.get(TAG))
 
     def _journal_of(self, step: Step) -> Journal:
         self._journal = self._journal or Journal(step.instance, step.run)
