@@ -1,6 +1,7 @@
-"""A real Kubernetes cluster for each test process, so that a test can break it without disturbing the others.
+"""One real Kubernetes cluster, which all test processes share.
 
-Each test has its own namespace, and mulligan runs there with exactly the permissions that the docs give.
+Each test has its own namespace, and mulligan runs there with exactly the permissions that the docs give. To use a lab
+that is already up: eval "$(tests/labs/k8s-lab env DIR)".
 """
 
 import fcntl
@@ -8,10 +9,16 @@ import json
 import os
 import shlex
 import shutil
+import ssl
 import subprocess
 import sys
 import time
+from base64 import b64decode
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from copy import deepcopy
+from http.client import HTTPSConnection
 from pathlib import Path
+from urllib.parse import urlencode
 
 import pytest
 import yaml
@@ -29,9 +36,23 @@ class Lab:
         self.directory = directory
         exports = shlex.split(self("env"))
         self.env = dict(word.split("=", 1) for word in exports if word != "export")
+        self.config = yaml.safe_load(Path(self.env["KUBECONFIG"]).read_text())
+        cluster = self.config["clusters"][0]["cluster"]
+        self.server = cluster["server"]
+        self._tls = ssl.create_default_context(cadata=b64decode(cluster["certificate-authority-data"]).decode())
 
     def __call__(self, verb, *args):
         return _run(SCRIPT, verb, self.directory, *args)
+
+    def request(self, method, path, body=None):
+        """kubectl takes a tenth of a second of CPU, which is too much for polling."""
+        headers = {"Authorization": f"Bearer {self.config['users'][0]['user']['token']}"}
+        with closing(HTTPSConnection(self.server.removeprefix("https://"), timeout=60, context=self._tls)) as server:
+            server.request(method, path, body and json.dumps(body), headers | {"Content-Type": "application/json"})
+            response = server.getresponse()
+            answer = json.load(response)
+        assert response.status < 300, answer["message"]
+        return answer
 
 
 class Cluster:
@@ -39,49 +60,60 @@ class Cluster:
 
     def __init__(self, lab, project):
         self.lab, self.project, self.namespace = lab, project, f"test-{os.urandom(4).hex()}"
-        self.kubeconfig = project.path / "kubeconfig"
-        self._broken_nodes = []
-        self.kubectl("create", "namespace", self.namespace)
-        self.kubectl("apply", "-f", ROOT / "examples/kubernetes/rbac.yaml")
-        config = yaml.safe_load(Path(lab.env["KUBECONFIG"]).read_text())
-        config["users"][0]["user"]["token"] = self.kubectl("create", "token", "mulligan")
+        self.server, self.kubeconfig = lab.server, project.path / "kubeconfig"
+        self._spares = []
+        lab.request("POST", "/api/v1/namespaces", {"metadata": {"name": self.namespace}})
+        for manifest in yaml.safe_load_all((ROOT / "examples/kubernetes/rbac.yaml").read_text()):
+            self.create(manifest)
+        config = deepcopy(lab.config)
+        token = lab.request("POST", self._path("serviceaccounts/mulligan/token"), {"spec": {}})
+        config["users"][0]["user"]["token"] = token["status"]["token"]
         config["contexts"][0]["context"]["namespace"] = self.namespace
         self.kubeconfig.write_text(json.dumps(config))
-        self.server = config["clusters"][0]["cluster"]["server"]
-        self.wait(lambda: self.kubectl("get", "serviceaccount", "default", "--ignore-not-found"))
+        wait_until(lambda: self.get("serviceaccounts", fields="metadata.name=default"))
 
-    def kubectl(self, *args, **options):
+    def kubectl(self, *args):
         env = self.lab.env
         cache = f"--cache-dir={self.lab.directory}/cache"
-        return _run(env["KUBECTL"], cache, "--kubeconfig", env["KUBECONFIG"], "-n", self.namespace, *args, **options)
+        return _run(env["KUBECTL"], cache, "--kubeconfig", env["KUBECONFIG"], "-n", self.namespace, *args)
 
     def create(self, manifest):
-        self.kubectl("create", "-f", "-", input=json.dumps(manifest))
+        self.lab.request("POST", self._path(f"{manifest['kind'].lower()}s", manifest["apiVersion"]), manifest)
 
-    def get(self, kind, *args):
-        return json.loads(self.kubectl("get", kind, "-o", "json", *args))["items"]
+    def get(self, kinds, labels="", fields=""):
+        query = urlencode({"labelSelector": labels, "fieldSelector": fields})
+        paths = (self._path(kind, "batch/v1" if kind == "jobs" else "v1") for kind in kinds.split(","))
+        return [item for path in paths for item in self.lab.request("GET", f"{path}?{query}")["items"]]
 
     def wait(self, condition, timeout=120):
         """For conditions that are costly to check."""
         return wait_until(lambda: condition() or time.sleep(0.3), timeout)
 
-    def running_pod(self, selector):
-        return self.wait(lambda: self.get("pods", "-l", selector, "--field-selector=status.phase=Running"))[0]
+    def wait_for_log(self, text, count=1):
+        """Until the controller has saved that many logs with the text."""
+        runs = self.project.path / ".mulligan/runs"
+        self.wait(lambda: sum(text in log.read_text() for log in runs.rglob("*.log")) >= count)
+
+    def running_pod(self, labels):
+        return self.wait(lambda: self.get("pods", labels, "status.phase=Running"))[0]
 
     def evict(self, pod):
         name = pod["metadata"]["name"]
-        eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}})
-        path = f"/api/v1/namespaces/{self.namespace}/pods/{name}/eviction"
-        self.kubectl("create", "--raw", path, "-f", "-", input=eviction)
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+        self.lab.request("POST", self._path(f"pods/{name}/eviction"), eviction)
 
     def allow_nodes(self):
-        self.kubectl("create", "clusterrole", self.namespace, "--verb=get,list", "--resource=nodes")
+        self.kubectl("create", "clusterrole", self.namespace, "--verb=list", "--resource=nodes")
         account = f"--serviceaccount={self.namespace}:mulligan"
         self.kubectl("create", "clusterrolebinding", self.namespace, f"--clusterrole={self.namespace}", account)
 
-    def break_node(self, verb, node):
-        self._broken_nodes.append(node)
-        self.lab(verb, node)
+    def start_spare(self, node):
+        """A node to break, which no other test may name. Its pool is `spot-NODE`."""
+        self._spares.append(node)
+        self.lab("start-node", node)
+
+    def _path(self, resource, version="v1"):
+        return f"/{'api' if version == 'v1' else 'apis'}/{version}/namespaces/{self.namespace}/{resource}"
 
     def settings(self, *paths, **container):
         """A pool's, with the project's directory mounted so that a test can talk to its jobs."""
@@ -95,14 +127,20 @@ class Cluster:
         return volumes, [{"name": name, "mountPath": path, "readOnly": path in paths} for name, path in named.items()]
 
     def jobs(self, jobs, ladder=("on-demand",), **pool_keys):
-        pools = {name: {"backend": "kubernetes", **pool(name), **self.settings(), **pool_keys} for name in ladder}
+        """`ladder` may map each pool to keys of its own."""
+        own = ladder if isinstance(ladder, dict) else {name: {} for name in ladder}
+        pools = {
+            name: {"backend": "kubernetes", **pool(name), **self.settings(), **pool_keys} | own[name] for name in own
+        }
         defaults = {"image": IMAGE, "workdir": str(self.project.path), "ladder": list(ladder)}
         self.project.jobs(jobs, pools=pools, defaults=defaults)
 
     def restore(self):
-        self.kubectl("delete", "jobs,pods", "--all", "--force", "--wait=false")
-        for node in self._broken_nodes:
-            self.lab("start-node", node)
+        for path in self._path("jobs", "batch/v1"), self._path("pods"):
+            self.lab.request("DELETE", path, {"gracePeriodSeconds": 0, "propagationPolicy": "Background"})
+        for node in self._spares:
+            self.lab("kill-node", node)
+            self.kubectl("delete", "node", node, "--ignore-not-found")
 
 
 def pool(name):
@@ -110,8 +148,8 @@ def pool(name):
     return {"node_selector": {"pool": name}, **spot}
 
 
-def _run(*argv, **options):
-    done = subprocess.run(argv, capture_output=True, text=True, **options)
+def _run(*argv):
+    done = subprocess.run(argv, capture_output=True, text=True)
     assert not done.returncode, done.stderr
     return done.stdout.strip()
 
@@ -122,15 +160,31 @@ def _prepare(*args, **env):
         lab_is_unavailable(f"the Kubernetes lab cannot start here: {done.stderr.strip()[-2000:]}")
 
 
+@contextmanager
+def _shared_lab(meeting_place):
+    """The first process to come starts it, and takes it down once the others have left."""
+    link = meeting_place / "k8s-lab"
+    with open(meeting_place / "k8s-lab.users", "w") as users, ExitStack() as stack:
+        fcntl.flock(users, fcntl.LOCK_SH)
+        with open(SCRIPT) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not link.exists():
+                _prepare("install")
+                directory = stack.enter_context(lab_directory(SCRIPT, "k8s-"))
+                _prepare("up", directory, K8S_LAB_NODE_GRACE="30s")
+                link.unlink(missing_ok=True)
+                link.symlink_to(directory)
+                stack.callback(fcntl.flock, users, fcntl.LOCK_EX)
+        yield link.resolve()
+
+
 @pytest.fixture(scope="session")
-def kubernetes_lab():
+def kubernetes_lab(tmp_path_factory):
     if os.geteuid() or not shutil.which("apt-get") or not os.path.exists("/sys/fs/cgroup/memory/tasks"):
         lab_is_unavailable("the Kubernetes lab needs root on Debian, with version 1 of cgroups")
-    with open(SCRIPT) as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # One installs, and the others wait.
-        _prepare("install")
-    with lab_directory(SCRIPT, "k8s-") as directory:
-        _prepare("up", directory, K8S_LAB_NODE_GRACE="30s")
+    given, own = os.environ.get("K8S_LAB_DIR"), tmp_path_factory.getbasetemp()
+    meeting_place = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    with nullcontext(given) if given else _shared_lab(meeting_place) as directory:
         yield Lab(directory)
 
 

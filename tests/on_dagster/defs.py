@@ -27,7 +27,7 @@ def first(context):
 
 
 @dg.op
-def evicted(context, number):
+def evicted(context, number=0):
     ran(context)
     while not context.retry_number:
         time.sleep(0.2)
@@ -66,7 +66,7 @@ def refuses(context):
     raise dg.Failure("no use trying", allow_retries=False)
 
 
-@dg.op(tags={"mulligan/config": {"resources": {"memory": "3G"}, "ladder": ["spot-a", "on-demand"]}})
+@dg.op(tags={"mulligan/config": {"resources": {"memory": "5G"}, "ladder": ["brief", "on-demand"]}})
 def large(context):
     ran(context)
 
@@ -76,12 +76,9 @@ def imageless():
     pass
 
 
-@dg.job(executor_def=mulligan_executor)
-def awkward():
-    counted()
-    refuses()
-    large()
-    imageless()
+@dg.op(tags={"mulligan/config": {"pool": "on-demnad"}})
+def mistagged():
+    pass
 
 
 @dg.resource
@@ -97,6 +94,16 @@ def connects(context):
     ran(context)
 
 
+@dg.job(executor_def=mulligan_executor, resource_defs={"database": database})
+def awkward():
+    counted()
+    refuses()
+    large()
+    imageless()
+    mistagged()
+    connects()
+
+
 @dg.op(tags={"mulligan/config": {"retry": 0}})
 def picky(context, number):
     ran(context)
@@ -104,9 +111,8 @@ def picky(context, number):
         raise ValueError("not here")
 
 
-@dg.job(executor_def=mulligan_executor, resource_defs={"database": database})
+@dg.job(executor_def=mulligan_executor)
 def twice():
-    connects()
     picky(first())
 
 
@@ -115,4 +121,9 @@ def lasting():
     evicted(first())
 
 
-defs = dg.Definitions(jobs=[daily, awkward, twice, lasting])
+@dg.job(executor_def=mulligan_executor)
+def endless():
+    evicted()
+
+
+defs = dg.Definitions(jobs=[daily, awkward, twice, lasting, endless])

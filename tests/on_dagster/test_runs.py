@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import dagster as dg
 import pytest
+from dagster._grpc.types import ResumeRunArgs
 
 from kubernetes_lab import HOST_PYTHON, IMAGE, ROOT, pool
 from support import wait_until
@@ -22,27 +24,6 @@ with dg.DagsterInstance.get() as instance:
     tags = {"dagster/retry_number": "1"}
     assert dg.execute_job(dg.reconstructable(defs.twice), instance, tags=tags, reexecution_options=options).success
 """
-# As run monitoring does it, after the run's own process has died.
-RESUME_THE_RUN = """
-import subprocess, sys, dagster as dg
-from dagster._grpc.types import ResumeRunArgs
-with dg.DagsterInstance.get() as instance:
-    [run] = instance.get_runs()
-    args = ResumeRunArgs(job_origin=run.job_code_origin, run_id=run.run_id, instance_ref=instance.get_ref())
-subprocess.run([sys.executable, "-m", "dagster", "api", "resume_run", dg.serialize_value(args)], check=True)
-"""
-# As a run launcher does it, before it signals the run's own process.
-CANCEL_THE_RUN = """
-import dagster as dg
-with dg.DagsterInstance.get() as instance:
-    instance.report_run_canceling(instance.get_runs()[0])
-"""
-READ_THE_EVENTS = """
-import json, dagster as dg
-with dg.DagsterInstance.get() as instance:
-    events = [log.dagster_event for run in instance.get_runs()[::-1] for log in instance.all_logs(run.run_id)]
-print(json.dumps([[event.step_key, event.event_type_value, event.message] for event in events if event]))
-"""
 
 
 class Deployment:
@@ -54,6 +35,9 @@ class Deployment:
         own = {"DAGSTER_DISABLE_TELEMETRY": "1", "TEST_PROJECT": str(project.path)}
         own["PATH"] = f"{Path(sys.executable).parent}:/bin:/usr/bin"
         spot = {"node_selector": {"pool": "spot-a"}, "tolerations": [{"key": "spot", "operator": "Exists"}]}
+        term = {"match_expressions": [{"key": "pool", "operator": "In", "values": ["spot-a"]}]}
+        required = {"required_during_scheduling_ignored_during_execution": {"node_selector_terms": [term]}}
+        spot["affinity"] = {"node_affinity": required}
         launcher = {
             "service_account_name": "default",
             "instance_config_map": "unused",
@@ -69,29 +53,45 @@ class Deployment:
             "run_k8s_config": {"pod_spec_config": {"dns_policy": "Default", **spot}},
         }
         launcher = {"module": "dagster_k8s", "class": "K8sRunLauncher", "config": launcher}
-        project.write("dagster.yaml", json.dumps({"telemetry": {"enabled": False}, "run_launcher": launcher}))
+        # The usual one starts four processes in each pod.
+        logs = {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
+        settings = {"telemetry": {"enabled": False}, "run_launcher": launcher, "compute_logs": logs}
+        project.write("dagster.yaml", json.dumps(settings))
         project.env |= {"DAGSTER_HOME": str(project.path), "DAGSTER_DISABLE_TELEMETRY": "1"}
         shutil.copy(Path(__file__).with_name("defs.py"), project.path)
 
-    def start(self, job, **keys):
-        pools = {name: pool(name) | keys.pop(name, {}) for name in ("spot-a", "spot-b", "on-demand")}
-        config = {"pools": pools, "ladder": LADDER, "resources": {"limits": {"memory": "384Mi"}}, **keys}
+    def instance(self):
+        return dg.DagsterInstance.from_config(str(self.project.path))
+
+    def start(self, job):
+        pools = {name: pool(name) for name in ("spot-a", "spot-b", "on-demand")}
+        pools["brief"] = pool("spot-a") | {"max_wait": "3s"}
+        config = {"pools": pools, "ladder": LADDER, "resources": {"limits": {"memory": "384Mi"}}}
         self.project.write("config.yaml", json.dumps({"execution": {"config": config}}))
         return self.execute("-f", self.project.path / "defs.py", "-j", job, "-c", "config.yaml")
 
     def execute(self, *args):
         return self.python("-m", "dagster", "job", "execute", *args)
 
-    def python(self, *args, **options):
+    def resume(self):
+        """As run monitoring does it, after the run's own process has died."""
+        with self.instance() as instance:
+            [run] = instance.get_runs()
+            args = ResumeRunArgs(job_origin=run.job_code_origin, run_id=run.run_id, instance_ref=instance.get_ref())
+        return self.python("-m", "dagster", "api", "resume_run", dg.serialize_value(args))
+
+    def python(self, *args):
         with open(self.project.path / "output", "a") as output:
-            options = {"stdout": output, "stderr": output, "text": True} | options
+            options = {"stdout": output, "stderr": output}
             return subprocess.Popen([sys.executable, *args], cwd=self.project.path, env=self.project.env, **options)
 
     def events(self, step, *kinds):
-        self._events = self._events or json.loads(
-            self.python("-c", READ_THE_EVENTS, stdout=subprocess.PIPE).communicate()[0]
-        )
-        return [(kind, message) for key, kind, message in self._events if key == step and kind in kinds]
+        if self._events is None:
+            with self.instance() as instance:
+                logs = [log for run in instance.get_runs()[::-1] for log in instance.all_logs(run.run_id)]
+            self._events = [log.dagster_event for log in logs if log.dagster_event]
+        own = ((event.event_type_value, event.message) for event in self._events if event.step_key == step)
+        return [(kind, message) for kind, message in own if kind in kinds]
 
     def endings(self, step):
         return [kind for kind, _ in self.events(step, "STEP_SUCCESS", "STEP_FAILURE", "STEP_UP_FOR_RETRY")]
@@ -132,27 +132,32 @@ def test_each_step_gets_the_remedy_for_its_own_failure(deployment, cluster, proj
 
 
 def test_counts_tags_and_pods_that_never_start(deployment, cluster, project):
-    assert deployment.start("awkward", **{"spot-a": {"max_wait": "20s"}}).wait() == 1
+    assert deployment.start("awkward").wait() == 1
     assert project.lines("counted") == ["spot-a", "spot-b", "on-demand"]
     assert deployment.endings("counted") == ["STEP_UP_FOR_RETRY", "STEP_UP_FOR_RETRY", "STEP_FAILURE"]
     assert deployment.endings("refuses") == ["STEP_FAILURE"]
 
     assert project.lines("large") == ["on-demand"]
-    assert deployment.decisions("large")[0].startswith("capacity: waited past the max_wait of spot-a")
-    [pod] = cluster.get("pods", "-l", "dagster/op=large")
+    assert deployment.decisions("large")[0].startswith("capacity: waited past the max_wait of brief")
+    [pod] = cluster.get("pods", "dagster/op=large")
     assert pod["spec"]["nodeSelector"] == {"pool": "on-demand"}
     assert "spot" not in [toleration["key"] for toleration in pod["spec"]["tolerations"]]
 
     assert deployment.endings("imageless") == ["STEP_FAILURE"]
     assert deployment.decisions("imageless")[0].startswith("config: ")
-    assert not cluster.get("jobs", "-l", "dagster/op=imageless")
+    assert not cluster.get("jobs", "dagster/op=imageless")
+
+    assert deployment.endings("mistagged") == ["STEP_FAILURE"]
+    assert 'Did you mean "on-demand"' in deployment.decisions("mistagged")[0]
+
+    assert deployment.endings("connects") == ["STEP_UP_FOR_RETRY", "STEP_SUCCESS"]
+    assert deployment.decisions("connects")[0].startswith("transient: ConnectionResetError")
 
 
 def test_a_retry_of_the_run_climbs_too(deployment, project):
     assert deployment.start("twice").wait() == 1
     assert deployment.python("-c", RETRY_THE_RUN).wait() == 0
     assert project.lines("first") == ["spot-a"]
-    assert deployment.decisions("connects")[0].startswith("transient: ConnectionResetError")
     assert project.lines("picky") == ["spot-a", "spot-b"]
 
 
@@ -163,19 +168,20 @@ def test_a_resumed_run_picks_up_a_step_whose_pod_went_meanwhile(deployment, clus
     run.kill()
     run.wait()
     cluster.evict(cluster.running_pod("dagster/op=evicted"))
-    cluster.wait(lambda: not cluster.get("pods", "-l", "dagster/op=evicted"))
-    assert deployment.python("-c", RESUME_THE_RUN).wait() == 0
+    cluster.wait(lambda: not cluster.get("pods", "dagster/op=evicted"))
+    assert deployment.resume().wait() == 0
     assert (project.lines("first"), project.lines("evicted")) == (["spot-a"], ["spot-a", "spot-b"])
     assert deployment.endings("evicted") == ["STEP_UP_FOR_RETRY", "STEP_SUCCESS"]
 
 
 def test_cancelling_the_run_stops_its_steps_without_a_retry(deployment, cluster, project):
-    run = deployment.start("lasting")
+    run = deployment.start("endless")
     wait_until(lambda: project.has("evicted") or run.poll(), 200)
-    assert deployment.python("-c", CANCEL_THE_RUN).wait() == 0
+    with deployment.instance() as instance:  # As a run launcher does, before it signals the run's own process.
+        instance.report_run_canceling(instance.get_runs()[0])
     run.terminate()
     assert run.wait() != 0
-    cluster.wait(lambda: not cluster.get("jobs,pods", "-l", "dagster/op=evicted"))
+    cluster.wait(lambda: not cluster.get("jobs,pods", "dagster/op=evicted"))
     assert deployment.endings("evicted") == ["STEP_FAILURE"]
 
 

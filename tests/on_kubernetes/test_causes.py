@@ -20,25 +20,19 @@ def patch(**spec):
 
 
 def test_evicted_then_preempted_it_finishes_on_demand(cluster, project):
-    job = {
-        "run": UNTIL_ON_DEMAND,
-        "resources": {"memory": "600M"},
-        "ladder": ["spot-a", {"pool": "spot-b", "tries": 1}, "on-demand"],
-    }
+    job = {"run": UNTIL_ON_DEMAND, "ladder": ["spot-a", {"pool": "spot-b", "tries": 1}, "on-demand"]}
     cluster.jobs({"work": job}, LADDER)
     run = project.start("run", "jobs.yaml")
-    cluster.wait(lambda: "on spot-a" in project("logs", "work", expect=None).stdout)
+    cluster.wait_for_log("on spot-a")
     cluster.evict(cluster.running_pod(attempt(1)))
     cluster.running_pod(attempt(2))
     cluster.kubectl("create", "priorityclass", cluster.namespace, "--value=1000")
-    bully = {
-        "name": "bully",
-        "image": IMAGE,
-        "command": ["sleep", "600"],
-        "resources": {"requests": {"memory": "1800Mi"}},
-    }
+    bully = {"name": "bully", "image": IMAGE, "command": ["sleep", "600"]}
     spec = {"priorityClassName": cluster.namespace, "nodeSelector": {"pool": "spot-b"}, "containers": [bully]}
     spec["tolerations"] = [{"key": "spot", "operator": "Exists"}]
+    # Taking the node's memory would preempt the pods of other tests too.
+    rival = {"topologyKey": "pool", "labelSelector": {"matchLabels": {"mulligan/attempt": "2"}}}
+    spec["affinity"] = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [rival]}}
     cluster.create({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "bully"}, "spec": spec})
     assert run.wait() == 0
     assert project.history("work", "node") == list(LADDER)
@@ -65,18 +59,21 @@ def test_an_oom_kill_grows_memory_and_137_alone_does_not(cluster, project):
 
 def test_a_size_that_a_pool_cannot_schedule_moves_to_one_that_can(cluster, project):
     cluster.allow_nodes()
-    cluster.jobs({"work": {"run": "true", "resources": {"memory": "1500M"}}}, LADDER)
+    pools = {"spot-a": {"start_timeout": "12s"}, "spot-b": {}, "on-demand": {}}
+    cluster.jobs({"work": {"run": "true", "resources": {"memory": "5G"}}}, pools)
     project("run", "jobs.yaml")
     assert project.history("work", "pool") == ["spot-a", "spot-b"]
     assert project.history("work", "evidence")[0] == "no node of the pool is large enough for it"
 
 
-@pytest.mark.parametrize("limit", ["max_wait", "start_timeout"])
-def test_a_pod_that_stays_pending_moves_on(cluster, project, limit):
-    job = {"run": "echo ran >> effects", "resources": {"memory": "3G"}, "retry": 0}
-    cluster.jobs({"work": job}, ("spot-a", "on-demand"), **{limit: "15s"})
+def test_a_pod_that_stays_pending_moves_on(cluster, project):
+    job = {"run": "echo ran >> effects", "resources": {"memory": "9G"}, "retry": 0}
+    cluster.jobs({"work": job}, {"spot-a": {"max_wait": "3s"}, "spot-b": {"start_timeout": "3s"}, "on-demand": {}})
     project("run", "jobs.yaml")
-    assert project.history("work", "cause") == ["capacity", None]
+    assert project.history("work", "cause") == ["capacity", "capacity", None]
+    first, second, _ = project.history("work", "evidence")
+    assert "max_wait" in first
+    assert second.startswith("not started after 3s")
     assert project.lines("effects") == ["ran"]
     cluster.wait(lambda: not cluster.get("jobs,pods"))
 
@@ -122,11 +119,22 @@ def test_what_a_person_must_fix_is_config(cluster, project):
     cluster.wait(lambda: not cluster.get("jobs,pods"))
 
 
+def test_what_a_patch_adds_does_not_mislead(cluster, project):
+    fetch = {"name": "fetch", "image": IMAGE, "command": ["sh", "-c", "echo Connection reset by peer; exit 3"]}
+    helm = {"kubernetes": {"patch": {"metadata": {"labels": {"app.kubernetes.io/managed-by": "Helm"}}}}}
+    cluster.jobs({"init": {"run": "true", "retry": 0, **patch(initContainers=[fetch])}, "helm": {"run": "id", **helm}})
+    project("run", "jobs.yaml", expect=1)
+    assert project.history("init", "cause") == ["transient"]
+    assert project("logs", "init").stdout == 'mulligan: init container "fetch" failed\nConnection reset by peer\n'
+    assert project("logs", "helm").stdout.startswith("uid=")
+
+
 def test_a_job_over_quota_waits_and_says_why(cluster, project):
     cluster.kubectl("create", "quota", "small", "--hard=requests.memory=10Mi")
     cluster.wait(lambda: cluster.get("resourcequotas")[0]["status"].get("used"))
     cluster.jobs({"work": {"run": "true", "resources": {"memory": "32M"}}})
     run = project.start("run", "jobs.yaml")
+    cluster.wait(lambda: cluster.get("events", fields="reason=FailedCreate"))
     cluster.wait(lambda: "exceeded quota" in project("why", "work", expect=None).stdout)
     cluster.kubectl("delete", "quota", "small")
     assert run.wait() == 0
@@ -144,29 +152,33 @@ def test_time_and_disk_grow(cluster, project):
 
 def test_a_deleted_node_is_noticed(cluster, project):
     cluster.allow_nodes()
-    cluster.jobs({"work": {"run": UNTIL_ON_DEMAND, "retry": 1}}, ("spot-a", "on-demand"))
+    cluster.start_spare("spare-1")
+    cluster.jobs({"work": {"run": UNTIL_ON_DEMAND, "retry": 1}}, ("spot-spare-1", "on-demand"))
     run = project.start("run", "jobs.yaml")
-    cluster.wait(lambda: "on spot-a" in project("logs", "work", expect=None).stdout)
-    cluster.break_node("kill-node", "spot-a")
-    cluster.kubectl("delete", "node", "spot-a")
+    cluster.wait_for_log("on spot")
+    cluster.lab("kill-node", "spare-1")
+    cluster.kubectl("delete", "node", "spare-1")
     assert run.wait() == 0
     assert project.history("work", "cause") == ["preempted", None]
-    assert project.history("work", "evidence")[0] == "node spot-a was deleted"
-    assert project("logs", "work", "--attempt", "1").stdout == "on spot-a\n"
+    assert project.history("work", "evidence")[0] == "node spare-1 was deleted"
+    assert project("logs", "work", "--attempt", "1").stdout == "on spot-spare-1\n"
 
 
 def test_a_silent_node_is_not_waited_for(cluster, project):
-    cluster.jobs({"work": {"run": UNTIL_ON_DEMAND, "retry": 1}}, ("spot-b", "on-demand"), node_timeout="2s")
+    cluster.start_spare("spare-2")
+    pools = {"spot-spare-2": {"node_timeout": "2s"}, "on-demand": {}}
+    cluster.jobs({"work": {"run": UNTIL_ON_DEMAND, "retry": 1}}, pools)
     run = project.start("run", "jobs.yaml")
     cluster.running_pod(attempt(1))
-    cluster.break_node("kill-kubelet", "spot-b")
+    cluster.lab("kill-kubelet", "spare-2")
     assert run.wait() == 0
-    assert project.history("work", "evidence") == ["node spot-b stopped answering", None]
+    assert project.history("work", "evidence") == ["node spare-2 stopped answering", None]
     assert not cluster.get("jobs")
+    cluster.wait(lambda: not cluster.get("pods"))
 
 
 def test_a_deleted_pod_is_retried_elsewhere_and_a_deleted_job_is_cancelled(cluster, project):
-    job = {"run": '[ "$MULLIGAN_ATTEMPT" = 2 ] || sleep 600'}
+    job = {"run": '[ "$MULLIGAN_ATTEMPT" = 2 ] || sleep 600', "resources": {"memory": "1100M"}}  # Fits no spare node.
     cluster.jobs({"pod": job, "job": job}, node_selector={}, tolerations="spot")
     run = project.start("run", "jobs.yaml")
     for kind in "pod", "job":

@@ -1,5 +1,6 @@
 """Controllers that die, leave or lose the API server."""
 
+import json
 import os
 import signal
 import socket
@@ -13,9 +14,10 @@ from contextlib import closing, contextmanager
 import pytest
 
 from kubernetes_lab import HOST_PYTHON, IMAGE
-from mulligan.backends.kubernetes.launches import manifest
+from mulligan.backends.kubernetes.backend import KubernetesBackend
+from mulligan.backends.kubernetes.launches import manifest, tombstone
 from mulligan.backends.kubernetes.notes import Note, NoteFile
-from mulligan.backends.protocol import Handle, Launch
+from mulligan.backends.protocol import Context, Handle, Launch, Withdrawn
 from mulligan.model.pools import Pool
 from mulligan.model.resources import Resources
 from support import until, wait_until
@@ -72,12 +74,13 @@ def test_kill_9_never_gives_an_attempt_a_second_job(cluster, project):
             time.sleep(0.001)
         run.kill()
         run.wait()
-    once_until(project, lambda: len(project.lines("effects")) >= len(names))
-    jobs = cluster.get("jobs", "-l", "!mulligan/never-started")
+    once_until(project, lambda: len(cluster.get("jobs", "!mulligan/never-started")) >= len(names))
+    cluster.wait(lambda: len(project.lines("effects")) >= len(names))
+    jobs = cluster.get("jobs", "!mulligan/never-started")
     assert Counter(job["metadata"]["labels"]["mulligan/job"] for job in jobs) == Counter(names)
     project.write("go")
     run = project.start("run", "jobs.yaml")
-    cluster.wait(lambda: len(cluster.get("jobs", "-l", "!mulligan/never-started")) < len(names))
+    cluster.wait(lambda: len(cluster.get("jobs", "!mulligan/never-started")) < len(names))
     run.kill()
     run.wait()
     project("run", "jobs.yaml")
@@ -91,7 +94,7 @@ def test_a_request_that_arrives_after_its_controller_died_starts_nothing(cluster
     working = cluster.kubeconfig.read_text()
     with listening() as port:
         point_at(cluster, port)
-        once(project)
+    once(project)
     cluster.kubeconfig.write_text(working)
     [directory] = project.path.glob(".mulligan/runs/*")
     with closing(sqlite3.connect(project.path / ".mulligan/ledger.sqlite")) as ledger:
@@ -105,12 +108,22 @@ def test_a_request_that_arrives_after_its_controller_died_starts_nothing(cluster
     cluster.wait(lambda: cluster.get("jobs")[0]["status"].get("completionTime"))  # So it will expire.
 
 
+def test_a_conflict_is_not_taken_for_the_attempts_own_job(cluster, project):
+    cluster.create(tombstone("taken"))
+    handle = Handle("taken", Pool("pool", "kubernetes"), Resources(), str(project.path / "log"))
+    with closing(KubernetesBackend(Context(str(project.path / "backend")))) as backend:
+        backend.submit([Launch(handle, "work", "true", ".", {}, image=IMAGE)])
+        assert wait_until(backend.updates) == [Withdrawn("taken")]
+
+
 def test_once_keeps_logs_and_evidence_between_calls(cluster, project):
     first_only = f'[ "$MULLIGAN_ATTEMPT" = 2 ] || {{ {WAITS}; }}'
     cluster.jobs({"stays": {"run": WAITS}, "evicted": {"run": first_only}})
+    once_until(project, lambda: len(cluster.get("jobs")) == 2)
+    cluster.wait(lambda: len(cluster.get("pods", fields="status.phase=Running")) == 2)
     once_until(project, lambda: all(project("logs", name).stdout == "before\n" for name in ("stays", "evicted")))
     cluster.evict(cluster.running_pod("mulligan/job=evicted"))
-    cluster.wait(lambda: not cluster.get("pods", "-l", "mulligan/job=evicted"))
+    cluster.wait(lambda: not cluster.get("pods", "mulligan/job=evicted"))
     project.write("go")
     once_until(project, lambda: project.status()["state"] == "succeeded")
     assert project("logs", "stays").stdout == "before\nafter\n"
@@ -120,7 +133,7 @@ def test_once_keeps_logs_and_evidence_between_calls(cluster, project):
 
 
 def test_once_returns_while_the_server_is_down_even_with_a_stop_pending(cluster, project):
-    cluster.jobs({"work": {"run": "true", "resources": {"memory": "3G"}}}, ("spot-a", "on-demand"), max_wait="10s")
+    cluster.jobs({"work": {"run": "true", "resources": {"memory": "5G"}}}, ("spot-a", "on-demand"), max_wait="10s")
     once(project)
     due = time.monotonic() + 10
     working = cluster.kubeconfig.read_text()
@@ -141,10 +154,10 @@ def test_an_outage_is_no_news_and_is_told_once(cluster, project):
     with open(project.path / "messages", "w") as messages:
         with relay(cluster, port):
             run = project.start("run", "jobs.yaml", stderr=messages)
-            cluster.wait(lambda: "before" in project("logs", "work", expect=None).stdout)
+            cluster.wait_for_log("before")
             earlier = len(project.lines("messages"))
         project.write("go")
-        cluster.wait(lambda: cluster.get("pods", "--field-selector=status.phase=Succeeded"))
+        cluster.wait(lambda: cluster.get("pods", fields="status.phase=Succeeded"))
         wait_until(lambda: project.lines("messages")[earlier:])
         with relay(cluster, port):
             assert run.wait() == 0
@@ -165,9 +178,16 @@ def test_ctrl_c_leaves_it_running_and_cancel_removes_it(cluster, project):
     cluster.wait(lambda: not cluster.get("jobs,pods"))
 
 
-def test_an_attempt_is_found_after_its_pool_is_edited(cluster, project):
+def test_an_attempt_is_looked_for_only_where_it_was_sent(cluster, project):
     cluster.jobs({"work": {"run": WAITS}})
     once_until(project, lambda: cluster.get("jobs"))
+    working = cluster.kubeconfig.read_text()
+    namesake = json.loads(working)
+    with listening() as port:
+        namesake["clusters"][0]["cluster"] = {"server": f"https://127.0.0.1:{port}"}
+        cluster.kubeconfig.write_text(json.dumps(namesake))
+        assert f"attempts on the cluster at {cluster.server}" in project("run", "jobs.yaml", expect=2).stderr
+    cluster.kubeconfig.write_text(working)
     cluster.jobs({"work": {"run": WAITS}}, namespace="elsewhere", context="another")
     project.write("go")
     project("run", "jobs.yaml")
@@ -181,8 +201,8 @@ def test_it_runs_inside_the_cluster(cluster, project):
     container = {"name": "controller", "image": IMAGE, "command": command, "volumeMounts": mounts}
     spec = {"serviceAccountName": "mulligan", "restartPolicy": "Never", "volumes": volumes, "containers": [container]}
     cluster.create({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "controller"}, "spec": spec})
-    finished = "--field-selector=metadata.name=controller,status.phase!=Running,status.phase!=Pending"
-    [pod] = cluster.wait(lambda: cluster.get("pods", finished))
+    finished = "metadata.name=controller,status.phase!=Running,status.phase!=Pending"
+    [pod] = cluster.wait(lambda: cluster.get("pods", fields=finished))
     assert pod["status"]["phase"] == "Succeeded", cluster.kubectl("logs", "controller")
     assert project("logs", "work").stdout == "from a pod\n"
 

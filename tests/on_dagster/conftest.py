@@ -1,0 +1,16 @@
+import pytest
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Dagster's runs are bound by the CPU, and the cluster's other tests mostly wait, so they are mixed.
+
+    The backend contract is collected first and its tests are short, so it is moved to the end.
+    """
+    places = [place for place, item in enumerate(items) if item.get_closest_marker("kubernetes")]
+    runs = [items[place] for place in places if "deployment" in items[place].fixturenames]
+    mixed = [items[place] for place in reversed(places) if items[place] not in runs]
+    for number, run in enumerate(runs):
+        mixed.insert(4 * number, run)
+    for place, item in zip(places, mixed, strict=True):
+        items[place] = item
