@@ -80,6 +80,27 @@ def test_another_hosts_attempt_is_live_until_that_host_reports(bench_for):
     assert bench.last(handle).evidence.succeeded
 
 
+def test_a_python_that_cannot_spawn_a_session_runs_jobs_all_the_same(project):
+    """Conda's cannot. The supervisor imports no site module, so the patch comes with a module that it does import."""
+    project.write(
+        "conda/resource.py",
+        """
+        import os, sys
+        def refuse(*args, **options):
+            open(os.path.dirname(__file__) + "/refused", "w").close()
+            raise NotImplementedError("posix_spawn: setsid unavailable on this platform")
+        os.posix_spawn = refuse
+        sys.path.remove(os.path.dirname(__file__))
+        del sys.modules["resource"]
+        import resource
+        """,
+    )
+    project.env["PYTHONPATH"] = str(project.path / "conda")
+    is_leader = "import os; print(os.getsid(0) == os.getpid())"
+    assert project("run", "--", sys.executable, "-I", "-c", is_leader).stdout == "True\n"
+    assert project.has("conda/refused")
+
+
 def test_a_supervisor_that_cannot_start_says_why(project):
     project.write("broken/resource.py", "raise ImportError('no such module here')")
     project.env["PYTHONPATH"] = str(project.path / "broken")

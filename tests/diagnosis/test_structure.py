@@ -120,6 +120,8 @@ def test_trouble_that_was_got_past_is_not_the_cause(past):
         "If you run out of memory, lower --threads.",
         "Set PYTORCH_CUDA_ALLOC_CONF to avoid out of memory errors",
         "reading /data/oom/part-1",
+        "GET https://example.org/v1/out-of-memory?page=2 took 3 ms",
+        "fetching 'https://example.org/help/why-oom-killed'",
         "Out of memory events: 0",
         "Registered the spot interruption handler",
         "Time limit: 02:00:00",

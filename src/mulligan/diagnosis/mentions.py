@@ -32,6 +32,7 @@ _IN_A_NAME = re.compile(
     | (?:\b(?:named?|test|symbol)\ ['"`] | [Rr]aises\( | TypeError:\ ' | DefFoundError:\ \w++[./])[\w./ ]*
     )$"""
 )
+_IN_A_URL = re.compile(r"""\w://[^\s'"/]++/(?:[^\s'"]*[/?=&#_-])?$""")
 _NAME_GOES_ON = re.compile(
     r"_[a-z]|[\w-]*+\.(?:py|sh|txt|log|json|ya?ml|csv|md|html?|go|rs|java|js|c|cc|cpp)\b|\w*Test"
 )
@@ -76,14 +77,14 @@ def is_quotation(lines: list[str], index: int) -> bool:
 
 
 def is_named_only(line: str, start: int, end: int) -> bool:
-    """Whether the words are part of a name, a path or a setting."""
+    """Whether the words are part of a name, a path, a URL or a setting."""
     before = line[max(start - 60, 0) : start]
     if _ADVISED.search(line, start, end) or _is_quoted_code(line, start):
         return True
     if _IN_A_NAME.search(before) or _NAME_GOES_ON.match(line, end) or _SWITCHED_OFF.match(line, end):
         return True
     in_a_path = before.endswith("/") and line[start:end].islower() and line[end : end + 1] in ("/", "-", "")
-    return in_a_path and " " not in line[start:end]
+    return (in_a_path or bool(_IN_A_URL.search(line, max(start - 300, 0), start))) and " " not in line[start:end]
 
 
 def is_denied(line: str, start: int) -> bool:

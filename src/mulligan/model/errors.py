@@ -4,8 +4,6 @@
 class MulliganError(Exception):
     """The message names the cause and the fix."""
 
-    exit_status = 2
-
 
 class InputError(MulliganError):
     """Something is wrong in a file or on the command line."""
@@ -21,5 +19,3 @@ class StateError(MulliganError):
 
 class BusyError(MulliganError):
     """Another controller holds the run."""
-
-    exit_status = 3

@@ -60,7 +60,7 @@ def exit_status(command):
     try:
         command()
     except (BusyError, InputError) as error:
-        return error.exit_status
+        return 3 if isinstance(error, BusyError) else 2
     return 0
 
 

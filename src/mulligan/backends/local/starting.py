@@ -5,6 +5,7 @@ Python takes longer to start than many jobs take to run. So `mulligan run` start
 
 import fcntl
 import os
+import signal
 import socket
 import sys
 from contextlib import suppress
@@ -34,6 +35,7 @@ def new_supervisor() -> tuple[int, socket.socket]:
 
 
 def _spawn() -> tuple[int, socket.socket]:
+    """Its signals are blocked until it has left this session, which some builds of Python cannot do in a spawn."""
     package_root = os.path.abspath(__file__).rsplit(os.sep, 4)[0]
     argv = [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, *filter(os.path.isabs, sys.path), package_root]
     ours, theirs = socket.socketpair()
@@ -44,7 +46,7 @@ def _spawn() -> tuple[int, socket.socket]:
         *((os.POSIX_SPAWN_DUP2, copy, target) for target in (1, 2, CONNECTION_FD)),
     ]
     try:
-        return os.posix_spawn(argv[0], argv, os.environ, file_actions=actions, setsid=True, setsigmask=()), ours
+        return os.posix_spawn(argv[0], argv, os.environ, file_actions=actions, setsigmask=signal.valid_signals()), ours
     except OSError:
         ours.close()
         raise

@@ -9,12 +9,13 @@ import click
 
 from mulligan import __version__
 from mulligan.cli.terminal import say
-from mulligan.model.errors import MulliganError
+from mulligan.model.errors import BusyError, MulliganError
 from mulligan.model.text import did_you_mean
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
+_BAD_INPUT, _BUSY = 2, 3
 _COMMANDS = {
     "run": "Run a jobs file, a table or one command.",
     "check": "Validate, and show the jobs, ladders and worst case.",
@@ -60,14 +61,14 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except MulliganError as error:
             say(*str(error).split("\n"))
-            ctx.exit(error.exit_status)
+            ctx.exit(_BUSY if isinstance(error, BusyError) else _BAD_INPUT)
         except KeyboardInterrupt:
             ctx.exit(128 + signal.SIGINT)
         except OSError as error:
             if error.errno == errno.EPIPE:
                 raise
             say(f"Cannot use {error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
-            ctx.exit(MulliganError.exit_status)
+            ctx.exit(_BAD_INPUT)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

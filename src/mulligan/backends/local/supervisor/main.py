@@ -235,7 +235,16 @@ def _allow_many_files() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (_ENOUGH_FILES if hard < 0 else min(hard, _ENOUGH_FILES), hard))
 
 
+def _leave_the_session() -> None:
+    """Signals that have come so far were meant for the controller."""
+    os.setsid()
+    for number in signal.sigpending():
+        signal.sigwait([number])
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
 def main() -> None:
+    _leave_the_session()
     # Whatever else the controller inherited, such as a pipe or cron's lock, must not be held open.
     for fd in map(int, os.listdir("/dev/fd")):
         if fd > CONNECTION_FD:

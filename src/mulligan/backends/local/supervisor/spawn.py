@@ -15,8 +15,13 @@ _RESTORED = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signa
 def spawn(argv: list[str], env: dict[str, str], streams: tuple[int, int, int], cgroup: Cgroup | None) -> int:
     """Run in the current directory, since `posix_spawn` cannot change it."""
     program = _find(argv[0], env.get("PATH", os.defpath))
-    if cgroup:
-        return os.fork() or _become(program, argv, env, streams, cgroup)
+    if not cgroup:
+        with suppress(NotImplementedError):  # Conda's Python, built for old systems, cannot spawn a session.
+            return _quickly(program, argv, env, streams)
+    return os.fork() or _become(program, argv, env, streams, cgroup)
+
+
+def _quickly(program: str, argv: list[str], env: dict[str, str], streams: tuple[int, ...]) -> int:
     actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(streams)]
     try:
         return os.posix_spawn(program, argv, env, file_actions=actions, setsid=True, setsigdef=_RESTORED)
@@ -42,7 +47,9 @@ def _find(name: str, search_path: str) -> str:
     raise FileNotFoundError(errno.ENOENT, "command not found", name)
 
 
-def _become(program: str, argv: list[str], env: dict[str, str], streams: tuple[int, ...], cgroup: Cgroup) -> NoReturn:
+def _become(
+    program: str, argv: list[str], env: dict[str, str], streams: tuple[int, ...], cgroup: Cgroup | None
+) -> NoReturn:
     """Join the cgroup before the command can allocate or fork."""
     status = 126
     try:
@@ -51,8 +58,9 @@ def _become(program: str, argv: list[str], env: dict[str, str], streams: tuple[i
         os.setsid()
         for target, fd in enumerate(streams):
             os.dup2(fd, target)
-        with suppress(OSError):  # The watchdog notices, and keeps the limit itself.
-            cgroup.write("cgroup.procs", 0)
+        if cgroup:
+            with suppress(OSError):  # The watchdog notices, and keeps the limit itself.
+                cgroup.write("cgroup.procs", 0)
         try:
             os.execve(program, argv, env)
         except OSError as error:
