@@ -206,6 +206,11 @@ def test_how_long_a_pod_that_does_not_start_is_waited_for(pending, events, patie
     assert state(pending, now=patience, events=events).verdict.cause == cause
 
 
+def test_a_limit_too_low_for_the_sandbox_asks_for_memory():
+    events = [("FailedCreatePodSandBox", "runc create failed: container init was OOM-killed (memory limit too low?)")]
+    assert state(pod("Pending"), events=events).verdict.advice == "Ask for more memory."
+
+
 def test_too_large_only_if_no_node_of_the_pool_is_or_will_be_large_enough():
     short = pod(
         "Pending", node=None, conditions=[condition("PodScheduled", 0, "False", message="1 Insufficient memory")]

@@ -22,6 +22,10 @@ _TAKEN_BACK = {
 }
 _TERMINATED = 143
 
+TOO_LITTLE_MEMORY = Verdict(
+    Cause.CONFIG, "its memory limit is too low for a container to start", "Ask for more memory."
+)
+
 
 def from_pod(pod: Pod, pool: Pool) -> Evidence:
     """Its `log` is only the termination message, which is short and not always the log's end."""
@@ -134,7 +138,7 @@ def _from_disruption(disruption: Condition, pool: Pool) -> Verdict:
 
 def _from_start_error(message: str) -> Verdict:
     if "OOM-killed" in message:
-        return Verdict(Cause.CONFIG, "its memory limit is too low for a container to start", "Ask for more memory.")
+        return TOO_LITTLE_MEMORY
     if re.search("not found|no such file|permission denied|not a directory|format error|too long", message):
         advice = "Check the command and the image. For an image without sh, write `kubernetes: {wrapper: false}`."
         return Verdict(Cause.CONFIG, message.rpartition("container process: ")[2].removesuffix(": unknown"), advice)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from mulligan.backends.kubernetes.endings import TOO_LITTLE_MEMORY
 from mulligan.backends.kubernetes.objects import Event, Pod, Resource, quantity
 from mulligan.model.causes import Cause
 from mulligan.model.evidence import Verdict
@@ -14,7 +15,7 @@ _FOR_AN_AUTOSCALER = 30.0  # To say that a node is on its way.
 _AUTOSCALER_EVENTS = ("TriggeredScaleUp", "Nominated")
 _NO_SUCH_IMAGE = re.compile("not found|manifest unknown|denied|unauthorized|forbidden|no match for platform", re.I)
 _BUSY_REGISTRY = re.compile(r"too ?many ?requests|QPS exceeded|timeout|timed out|\b50[0-4] ", re.I)
-_BAD_REFERENCE = re.compile("not found|couldn't find key|non-existent|runAsNonRoot|type check failed|OOM-killed")
+_BAD_REFERENCE = re.compile("not found|couldn't find key|non-existent|runAsNonRoot|type check failed")
 _FIX_IMAGE = "Check the image's name and tag, and the pod's imagePullSecrets."
 _FIX_POD = "Create what the pod refers to, or correct the pool's settings."
 
@@ -108,6 +109,8 @@ def _image(reason: str, message: str) -> Obstacle:
 
 
 def _reference(message: str) -> Obstacle:
+    if "OOM-killed" in message:
+        return Obstacle(TOO_LITTLE_MEMORY, _FOR_A_SECRET)
     # A new node's storage driver registers late, and is "not found" until then.
     if _BAD_REFERENCE.search(message) and "CSI" not in message and "plugin" not in message:
         return Obstacle(Verdict(Cause.CONFIG, message, _FIX_POD), _FOR_A_SECRET)
