@@ -9,6 +9,7 @@ from google.protobuf.json_format import ParseError
 
 _MACHINES = {"n1-standard-1": (1, 3840), "n2-standard-2": (2, 8192), "n2-highmem-4": (4, 32768)}
 _MACHINES |= dict.fromkeys(["g2-standard-4", "c3-standard-4", "n4-standard-4"], (4, 16384))
+_MACHINES["a2-highgpu-1g"] = (12, 87040)
 _DISKS = {"g2": "pd-(balanced|ssd)", "c3": "pd-(balanced|ssd)|hyperdisk-.*", "n4": "hyperdisk-.*"}
 
 

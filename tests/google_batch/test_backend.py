@@ -218,6 +218,16 @@ def test_the_limits_are_those_really_imposed(service, bench, bench_for):
     assert small.run("exit 137", Resources(memory=GIB)).limits == Resources(cpus=1, memory=3840 * MIB)
 
 
+@pytest.mark.parametrize(
+    ("machine", "most", "told"),
+    [("n2-highmem-4", Resources(), "4 32768"), ("a2-highgpu-1g", Resources(cpus=12, memory=85 * GIB), "12 87040")],
+)
+def test_a_job_is_told_that_it_has_the_whole_machine(service, bench_for, machine, most, told):
+    bench = bench_for(Pool("pool", "google-batch", max=most, settings={"machine_type": machine}))
+    evidence = bench.run('echo "$MULLIGAN_CPUS $MULLIGAN_MEMORY_MB"; exit 137', env={"MULLIGAN_CPUS": "1"})
+    assert evidence.log.strip() == told == f"{evidence.limits.cpus} {evidence.limits.memory // MIB}"
+
+
 def test_every_setting_is_accepted(service, bench_for):
     settings = {"machine_type": "n2-standard-2", "gpu_type": "nvidia-tesla-t4", "zones": ["europe-west4-a"]}
     settings |= {"disk_type": "pd-ssd", "boot_disk": 50 * GIB, "network": "lab", "external_ip": False}

@@ -56,10 +56,10 @@ def test_time_grows_and_only_a_success_is_published(service, project, mulligan):
     assert {path.name: path.read_text() for path in (service.buckets / "bucket").iterdir()} == {"slow": "60\n"}
 
 
-def test_a_stockout_moves_to_the_next_region_and_spends_nothing(service, project):
+def test_a_stockout_moves_to_the_next_region_and_spends_nothing(service, mulligan, capfd):
     service.out_of_stock = {"us-east1"}
-    done = project("run", *GOOGLE, "--regions", "us-east1", "us-west1", "--retries", "0", "--", "echo", "hello")
-    assert done.stdout == "hello\n"
+    mulligan("run", *GOOGLE, "--regions", "us-east1", "us-west1", "--retries", "0", "--", "echo", "hello")
+    assert capfd.readouterr().out == "hello\n"
     states = [(job.region, job.state) for job in service.jobs.values()]
     assert states == [("us-east1", "CANCELLED"), ("us-west1", "SUCCEEDED")]
 

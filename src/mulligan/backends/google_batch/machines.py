@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mulligan.backends.protocol import Launch
+from mulligan.model.pools import Pool
 from mulligan.model.resources import NOTHING, Resources
 from mulligan.model.units import DAY, GIB, MIB
 
@@ -52,7 +53,14 @@ def needed_disk_type(settings: Mapping[str, Any]) -> str | None:
 def imposed(launch: Launch, settings: Mapping[str, Any]) -> Resources:
     """What the attempt really gets, and so what must grow. It has a named machine to itself."""
     default = _DEFAULT.having("cpus", 1) if "machine_type" in settings else _DEFAULT
-    size = default.overlaid(launch.handle.resources).overlaid(machine_size(settings))
+    size = default.overlaid(launch.handle.resources).overlaid(_whole_machine(launch.handle.pool, settings))
     if size.disk or launch.staging or "disk_type" in settings:
         return size.having("disk", max(size.disk or _STAGING_DISK, _SMALLEST_DISK))
     return size
+
+
+def _whole_machine(pool: Pool, settings: Mapping[str, Any]) -> Resources:
+    """A pool's `max` describes a type whose name says nothing."""
+    known, name = machine_size(settings), settings.get("machine_type")
+    is_described = known == NOTHING and name is not None and name == pool.settings.get("machine_type")
+    return Resources(cpus=pool.max.cpus, memory=pool.max.memory) if is_described else known

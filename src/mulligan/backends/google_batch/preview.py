@@ -7,6 +7,8 @@ from math import ceil
 from typing import Any
 from uuid import UUID
 
+from msgspec.structs import replace
+
 from mulligan.backends.google_batch import scripts
 from mulligan.backends.google_batch.machines import HYPERDISK, has_own_gpus, imposed, needed_disk_type
 from mulligan.backends.google_batch.refusals import require_a_fit
@@ -64,7 +66,7 @@ def _task(launch: Launch, size: Resources, settings: Mapping[str, Any]) -> Json:
 def _runnables(launch: Launch, size: Resources, settings: Mapping[str, Any]) -> list[Json]:
     """Batch stops at the first that fails, so nothing is published after a failure."""
     root = staging_root(launch.image) if size.disk else None
-    text = scripts.working(launch, root)
+    text = scripts.working(replace(launch, env={**launch.env, **_unrequested(launch, size)}), root)
     options = "--gpus all" if _has_gpus(settings) else None
     work = _container(launch.image, text, root, options) if launch.image else {"script": {"text": text}}
     if settings["secrets"]:
@@ -74,6 +76,13 @@ def _runnables(launch: Launch, size: Resources, settings: Mapping[str, Any]) -> 
     image, last = settings.get("staging_image", _STAGING_IMAGE), scripts.publishing(launch.staging, root)
     first = _container(image, scripts.fetching(launch.staging, root), root)
     return [first, work, _container(image, last, root)] if last else [first, work]
+
+
+def _unrequested(launch: Launch, size: Resources) -> dict[str, str]:
+    """A job that names no size is told what it got, so that it can use a whole machine."""
+    asked = launch.handle.resources
+    cpus = {} if asked.cpus else {"MULLIGAN_CPUS": str(ceil(size.cpus or 1))}
+    return cpus | ({} if asked.memory else {"MULLIGAN_MEMORY_MB": str((size.memory or 0) // MIB)})
 
 
 def _container(image: str, script: str, root: str | None, options: str | None = None) -> Json:
