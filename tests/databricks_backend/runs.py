@@ -70,7 +70,8 @@ class Run:
         with open(self._file("log"), "wb") as log:
             streams = {"stdout": log, "stderr": log, "stdin": subprocess.DEVNULL, "start_new_session": True}
             words = ["sh", "-c", exports + 'exec "$@"', "sh", *command]
-            self._process = subprocess.Popen(words, cwd=self.root, env={"PATH": os.environ["PATH"]}, **streams)
+            env = {"PATH": os.environ["PATH"], "TMPDIR": str(self.root)}
+            self._process = subprocess.Popen(words, cwd=self.root, env=env, **streams)
 
     def finish(self):
         self.wait(lambda: self._process.poll() is not None)

@@ -99,7 +99,7 @@ def test_unknown_states_and_codes_are_no_crash(mulligan, service):
         run.wait(lambda: service.calls["get"] > 2)
         run.end("EVAPORATED", "A_NEW_CODE", "A_NEW_TYPE", "Something new")
 
-    service.fates = [is_strange, fails_to_start("A_NEW_REASON", "A_NEW_TYPE")]
+    service.fates = [is_strange, loses_its_cluster("A_NEW_REASON", "A_NEW_TYPE")]
     mulligan.run(run="true")
     assert mulligan.history("cause") == ["unknown", "node", None]
     assert mulligan.history("evidence")[0] == "Databricks reported A_NEW_CODE: Something new"

@@ -59,6 +59,14 @@ def test_a_script_is_uploaded(mulligan, name):
     assert mulligan.log() == log
 
 
+def test_a_scripts_traceback_quotes_its_line_and_not_its_upload(mulligan):
+    mulligan.project.write("etl.py", f"# {'x' * 50_000}\nint('seven')")
+    mulligan.run(script="etl.py", retry=0, expect=1)
+    log = mulligan.log()
+    assert "int('seven')" in log
+    assert len(log) < 5000
+
+
 def test_a_commands_text_is_left_alone_and_secrets_are_looked_up(bench, service):
     env = {"ODD": ODD, "PASSWORD": "{{secrets/etl/password}}", "MULLIGAN_CHECKPOINT": "/here"}
     evidence = bench.run('printf "%s|%s|%s|{{{job.run_id}}" "$ODD" "$PASSWORD" "$MULLIGAN_CHECKPOINT"', env=env)

@@ -17,6 +17,7 @@ from mulligan.model.units import MIB, format_size
 
 _MOST_PARAMETER_BYTES = 9_900  # The API's limit is 10,000.
 _LARGEST_RUNNER = 7 * MIB  # An import takes 10 MB, after encoding.
+_OUT_OF_SIGHT = "\n" * 10  # A traceback quotes the lines around a call, and this one can hold megabytes.
 
 
 class Runner(Struct, frozen=True):
@@ -38,7 +39,7 @@ def runner_for(launch: Launch, env: Mapping[str, str]) -> Runner:
     for key in "command", "outputs", "env":
         if len(json.dumps([_parameter(order)])) > _MOST_PARAMETER_BYTES:
             shipped[key] = order.pop(key)
-    source = f"{_program()}\n\nmain({shipped!a})\n".encode()
+    source = f"{_program()}\n\nSHIPPED = {shipped!a}{_OUT_OF_SIGHT}main(SHIPPED)\n".encode()
     if len(source) > _LARGEST_RUNNER:
         text = f"its command or script is more than the {format_size(_LARGEST_RUNNER)} that can be uploaded"
         raise UnfitError(text, "Put it on a volume, and run it from there.")

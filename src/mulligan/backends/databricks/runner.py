@@ -33,8 +33,7 @@ def main(shipped: dict[str, Any]) -> None:
     order = {**shipped, **json.loads(sys.argv[1])}
     outputs = [os.path.abspath(path) for path in order["outputs"]]
     os.environ.update(order["env"])
-    with tempfile.TemporaryDirectory() as scratch:
-        status = _run(order, scratch)
+    status = _run(order, tempfile.mkdtemp())  # It goes with the cluster. Until then, a traceback can quote a script.
     missing = [name for name, path in zip(order["outputs"], outputs) if not os.path.exists(path)]  # noqa: B905
     if status or missing:
         raise MulliganResultError(status, [] if status else missing[:_MOST_MISSING])
