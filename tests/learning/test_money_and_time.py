@@ -23,7 +23,7 @@ def test_a_job_that_waits_for_spot_leaves_it_as_the_deadline_nears(project):
     pools = {"spot": {"spot": True, "max_running": 1}, "regular": {}}
     holder = {"run": "until [ -e moved ]; do sleep 0.02; done", "pool": "spot"}
     project.jobs(
-        {"holder": holder, "job": {"run": "touch moved", "resources": {"time": "29s"}, **LADDER}},
+        {"holder": holder, "job": {"run": "touch moved", "resources": {"time": "29.5s"}, **LADDER}},
         pools=pools,
         deadline="1m",
     )
