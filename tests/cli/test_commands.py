@@ -162,3 +162,13 @@ def test_diagnose_reads_a_file_or_a_pipe(project):
     assert project("diagnose", "-", input=log).stdout.split()[:2] == ["cause:", "disk"]
     assert "memory" in project("diagnose", "--exit-code", "137").stdout
     assert "No such file" in project("diagnose", "missing.log", expect=2).stderr
+
+
+def test_check_shows_the_runs_goals_and_what_could_not_be_sent(project):
+    pools = {"cloud": {"backend": "kubernetes", "price": {"cpu": 1}}}
+    job = {"run": "true", "resources": {"memory": "auto"}}
+    project.jobs({"job": job}, pools=pools, max_cost=20, deadline="2099-01-02 06:00")
+    done = project("check", "jobs.yaml")
+    assert '"job" cannot run on cloud' in done.stderr
+    for fact in "auto: learned", "stop at a cost of $20.00", "deadline is 2099-01-02 06:00":
+        assert fact in done.stdout

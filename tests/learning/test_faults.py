@@ -21,6 +21,7 @@ def test_an_outage_pauses_launches_and_costs_no_budget(project, flags):
 
     assert "Connection refused" in wait_until(lambda: status()["notice"])
     assert "paused for an outage" in project("status").stdout
+    assert "paused for an outage" in project("why", "later").stdout
     struck = set(project.lines("attempts"))
     wait_until(lambda: status() and set(project.lines("attempts")) > struck)
     assert len(project.lines("attempts")) < 20

@@ -93,4 +93,6 @@ def is_within(old, new):
     """Later releases may add fields."""
     if isinstance(old, dict):
         return all(is_within(value, new[key]) for key, value in old.items())
+    if isinstance(old, float):
+        return old == pytest.approx(new, rel=1e-12)  # Newer releases of SQLite add up more exactly.
     return len(old) == len(new) and all(map(is_within, old, new)) if isinstance(old, list) else old == new

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import groupby
 from typing import Any
 
 from mulligan.backends.protocol import Launch
@@ -23,6 +24,22 @@ def requests(plan: Plan, job: Job) -> Iterator[dict[str, Any]]:
             yield {"job": job.name, "pool": pool.name, "backend": pool.backend, "request": request}
 
 
+def first_jobs(plan: Plan) -> list[Job]:
+    """One for each entry."""
+    return [next(jobs) for _, jobs in groupby(plan.jobs, key=lambda job: job.entry.name)]
+
+
+def obstacles(plan: Plan) -> Iterator[str]:
+    """What a web service's backend would refuse to send."""
+    services = {pool.name for pool in plan.pools.values() if not backend_class(pool.backend).schema.shares_a_disk}
+    for job in first_jobs(plan) if services else ():
+        try:
+            if any(step.pool.name in services for step in job.entry.ladder):
+                list(requests(plan, job))
+        except InputError as error:
+            yield str(error)
+
+
 def _request(launch: Launch) -> dict[str, Any] | None:
     """None if the backend has no `preview` module beside its class."""
     pool = launch.handle.pool
@@ -33,3 +50,5 @@ def _request(launch: Launch) -> dict[str, Any] | None:
         return dict(import_module(f"{package}.preview").request_for(launch))
     except MulliganError as error:
         raise InputError(f'"{launch.job}" cannot run on {pool.name}: {error}') from None
+    except ImportError:
+        raise InputError(f"To check what is sent to {pool.name}: pip install 'mulligan[{pool.backend}]'") from None

@@ -5,7 +5,7 @@ import click
 
 from mulligan.cli import options, terminal
 from mulligan.cli.views.outlook import Outlook
-from mulligan.engine.requests import requests
+from mulligan.engine.requests import first_jobs, obstacles, requests
 from mulligan.engine.runs import plan_from
 from mulligan.engine.snapshots import describe
 from mulligan.model.jobs import Plan
@@ -27,7 +27,7 @@ def check(show_requests: bool, as_json: bool, **work: Any) -> None:
     """
     plan = plan_from(options.source_from(**work))
     bundles = describe(plan)
-    for warning in plan.warnings:
+    for warning in [*plan.warnings, *(() if show_requests else dict.fromkeys(obstacles(plan)))]:
         terminal.say(warning)
     if show_requests and bundles:
         terminal.say("The lines that unpack a bundle are left out, since they depend on its snapshot.")
@@ -43,7 +43,7 @@ def check(show_requests: bool, as_json: bool, **work: Any) -> None:
 
 
 def _show_requests(plan: Plan) -> None:
-    firsts = list({job.entry.name: job for job in reversed(plan.jobs)}.values())[::-1]
+    firsts = first_jobs(plan)
     for each in [each for job in firsts for each in requests(plan, job)]:
         text = json.dumps(each["request"], indent=2) if each["request"] else "This backend cannot show its requests."
         terminal.show(f"# {each['job']} on {each['pool']} ({each['backend']})", *text.splitlines())

@@ -1,6 +1,7 @@
 """What a plan would do, and the worst that it allows."""
 
 import shlex
+import time
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import groupby
@@ -11,6 +12,7 @@ from msgspec.structs import asdict
 
 from mulligan import policy
 from mulligan.cli import terminal
+from mulligan.engine.deadlines import moment
 from mulligan.model.causes import Cause
 from mulligan.model.jobs import Command, Job, Plan, Script
 from mulligan.model.resources import DIMENSIONS, NOTHING, Resources, describe
@@ -42,6 +44,10 @@ class Outlook:
         costs = [case.cost for case in cases]
         cost = None if None in costs else sum(filter(None, costs))
         terminal.show("", f"At worst, in all: {_attempts(sum(case.attempts for case in cases), cost)}")
+        if plan.max_cost is not None:
+            terminal.show(f"Launches stop at a cost of {terminal.money(plan.max_cost)}.")
+        if plan.deadline:
+            terminal.show(f"Started now, its deadline is {terminal.local_time(moment(plan.deadline, time.time()))}.")
 
     def documents(self) -> Iterator[dict[str, Any]]:
         for job in self._plan.jobs:
@@ -79,6 +85,8 @@ class Outlook:
                 yield label, terminal.some(names, 6)
         if job.resources != NOTHING:
             yield "asks for", describe(job.resources)
+        if job.entry.has_auto_memory:
+            yield "memory", "auto: learned from the peaks of its siblings and of earlier runs"
         yield "ladder", ", then ".join(r.pool.name + (f" x{r.tries:g}" if r.tries != inf else "") for r in terms.rungs)
         retries = _retries(terms)
         yield "retries", "as above" if retries == self._retries_shown else retries

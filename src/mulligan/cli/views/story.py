@@ -22,6 +22,8 @@ def show(book: Book, job: JobRecord) -> None:
         shows_limits = len({attempt.resources.time for attempt in attempts}) > 1
         rows = [row for attempt in attempts for row in _rows(job, attempt, shows_limits)]
         terminal.show("", *terminal.columns(rows, right=(0, 3, 4)))
+    if job.state is JobState.WAITING and (notice := book.run().notice):
+        terminal.show("", notice)
     if lessons := list(_lessons(book, job, attempts)):
         terminal.show("", *lessons)
 
