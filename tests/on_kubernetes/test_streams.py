@@ -1,11 +1,15 @@
 """The watch and the log, fed what a server sends only rarely."""
 
 import json
+import socket
+from concurrent.futures import ThreadPoolExecutor, wait
 from queue import SimpleQueue
 
 import msgspec
 import pytest
+from kubernetes.client import Configuration
 
+from mulligan.backends.kubernetes.api import ApiError, Cluster
 from mulligan.backends.kubernetes.logs import LogCopy, LogFile
 from mulligan.backends.kubernetes.objects import Pod
 from mulligan.backends.kubernetes.view import View
@@ -63,6 +67,17 @@ def test_the_first_end_of_a_pod_is_the_one_kept(view):
     view.cluster.send("DELETED", pod("a", "Failed", "second"))
     wait_until(lambda: view.pod("a") and view.pod("a").is_gone)
     assert view.pod("a").status.reason == "first"
+
+
+def test_closing_waits_for_a_handshake_and_allows_no_other():
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as threads:
+        cluster = Cluster(Configuration(f"https://127.0.0.1:{server.getsockname()[1]}"))
+        threads.submit(cluster.call, "GET", "/")
+        with server.accept()[0]:
+            closing = threads.submit(cluster.close)
+            assert not wait([closing], 0.1).done
+    with pytest.raises(ApiError, match="is closed"):
+        cluster.call("GET", "/")
 
 
 @pytest.mark.parametrize(("answer", "is_whole"), [(LOG, True), (b"unable to retrieve container logs for x", False)])

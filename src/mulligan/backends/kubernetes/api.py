@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from math import inf
+from threading import Condition
 from typing import Any, Generic, NoReturn, TypeVar
 from urllib.parse import urlencode
 
@@ -27,6 +28,7 @@ T = TypeVar("T")
 
 _CONNECT_TIME, _ANSWER_TIME = 3.0, 10.0
 _PAGE = 500
+_CLOSING_TIME = 1.0
 _OWN_NAMESPACE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 
@@ -58,6 +60,7 @@ class Cluster:
         self._connections = ApiClient(configuration).rest_client.pool_manager
         self.last_change = -inf  # When something was last created or deleted, by the monotonic clock.
         self._open: set[urllib3.BaseHTTPResponse] = set()
+        self._changed, self._opening, self._is_closed = Condition(), 0, False
 
     @cached_property
     def marks(self) -> tuple[str, ...]:
@@ -109,7 +112,10 @@ class Cluster:
             raise ApiError(f"{self._configuration.host}: {_root_cause(error)}") from None
 
     def close(self) -> None:
-        """Threads that are reading are woken."""
+        """Threads that are reading are woken. One that is setting up TLS is waited for, or exit could crash it."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.wait_for(lambda: not self._opening, _CLOSING_TIME)
         for response in list(self._open):
             with suppress(ValueError, RuntimeError, OSError):
                 response.shutdown()
@@ -121,22 +127,37 @@ class Cluster:
     def _request(
         self, path: str, silence: float, method: str = "GET", body: object = None, accept: str = "*/*", **query: object
     ) -> Iterator[urllib3.BaseHTTPResponse]:
-        response = self._connections.urlopen(
-            method,
-            f"{self._configuration.host.rstrip('/')}{path}?{urlencode(query)}",
-            body=None if body is None else msgspec.json.encode(body),
-            headers={"Accept": accept, "Content-Type": "application/json", **self._credentials()},
-            timeout=urllib3.Timeout(connect=_CONNECT_TIME, read=silence),
-            retries=False,  # A request must never be repeated behind our back.
-            preload_content=False,
-        )
-        self._open.add(response)
+        headers = {"Accept": accept, "Content-Type": "application/json", **self._credentials()}
+        with self._counted():
+            response = self._connections.urlopen(
+                method,
+                f"{self._configuration.host.rstrip('/')}{path}?{urlencode(query)}",
+                body=None if body is None else msgspec.json.encode(body),
+                headers=headers,
+                timeout=urllib3.Timeout(connect=_CONNECT_TIME, read=silence),
+                retries=False,  # A request must never be repeated behind our back.
+                preload_content=False,
+            )
+            self._open.add(response)
         try:
             yield response
         finally:
             self._open.discard(response)
             response.close()
             response.release_conn()
+
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
+        with self._changed:
+            if self._is_closed:
+                raise ApiError("the connection is closed")
+            self._opening += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._opening -= 1
+                self._changed.notify_all()
 
     def _credentials(self) -> dict[str, str]:
         try:
