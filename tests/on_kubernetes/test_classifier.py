@@ -80,6 +80,7 @@ def state(pod, now=101, pool=REGULAR, **around):
         (pod("Failed", exited(137, "OOMKilled")), "memory"),
         (pod("Failed", exited(1, "OOMKilled")), "memory"),
         (pod("Succeeded", exited(0, "OOMKilled")), "memory"),
+        (pod("Succeeded", exited(0, "Completed", message="mulligan: a process was OOM-killed\n")), "memory"),
         (pod("Failed", exited(0), reason="DeadlineExceeded"), "timeout"),
         (
             pod("Failed", exited(143), reason="Evicted", message='Usage of EmptyDir volume "v" exceeds the limit'),

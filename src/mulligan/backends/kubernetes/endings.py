@@ -13,7 +13,8 @@ from mulligan.model.resources import Resources
 from mulligan.model.units import format_duration, format_size
 
 _EXIT_CODE = re.compile(r"failed with exit code ([0-9]+)")
-# These two are written by wrapper.sh.
+# These three are written by wrapper.sh.
+_OOM_KILL = "mulligan: a process was OOM-killed"
 _MISSING_OUTPUT = re.compile(r"^mulligan: missing output (.+)$", re.M)
 _NO_WORKDIR = re.compile(r"^mulligan: (cannot work in .+)$", re.M)
 _TAKEN_BACK = {
@@ -92,7 +93,7 @@ def _verdict(pod: Pod, stage: Stage, pool: Pool) -> Verdict | None:
         return verdict
     if disruption and _is_in_time(seconds(disruption.last_transition_time), stage):
         return _from_disruption(disruption, pool)
-    if stage.reason == "OOMKilled":  # Whatever the exit code: the victim may have been a child.
+    if stage.reason == "OOMKilled" or _OOM_KILL in stage.message:  # Whatever the exit code: it may have hit a child.
         limit = _limits(pod).memory
         return Verdict(Cause.MEMORY, "OOMKilled" + (f" under a limit of {format_size(limit)}" if limit else ""))
     if stage.reason in ("StartError", "ContainerCannotRun"):

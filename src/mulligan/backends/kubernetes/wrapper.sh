@@ -43,6 +43,11 @@ if [ -n "$mulligan_stopped" ]; then
   exit 143
 fi
 
+# The runtime can miss an OOM kill that comes just after the start.
+if [ $$ = 1 ] && grep -q '^oom_kill [1-9]' /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; then
+  say "a process was OOM-killed"
+fi 2>/dev/null
+
 shift
 [ "$mulligan_status" != 0 ] || while [ "$1" != -- ]; do
   [ -e "$1" ] || { say "missing output $1"; mulligan_status=1; }
