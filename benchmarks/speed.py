@@ -15,6 +15,7 @@ from pathlib import Path
 
 MULLIGAN = str(Path(sys.executable).with_name("mulligan"))
 PATIENCE = 60  # A peer that takes longer is cut off, and not tried again.
+SCRATCH = tempfile.TemporaryDirectory()
 ENV = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 
 
@@ -61,9 +62,10 @@ def measure(argv, directory, patience=PATIENCE):
 
 
 def prepared(contents):
-    directory = tempfile.TemporaryDirectory()
+    """Nothing is deleted until the end, since some filesystems are slow for minutes after many deletions."""
+    directory = tempfile.mkdtemp(dir=SCRATCH.name)
     for name, text in contents.items():
-        Path(directory.name, name).write_text(text)
+        Path(directory, name).write_text(text)
     return directory
 
 
@@ -72,8 +74,7 @@ def race(contents, tools, rounds):
     for _ in range(rounds):
         for tool, argv in tools.items():
             if shutil.which(argv[0]) and None not in results[tool]:
-                with prepared(contents) as directory:
-                    results[tool].append(measure(argv, directory))
+                results[tool].append(measure(argv, prepared(contents)))
     return results
 
 
@@ -105,11 +106,19 @@ def beside_the_peers(rounds):
 def at_scale(rounds):
     print("\n| mulligan alone | Seconds |\n|---|---|")
     for count in 10_000, 100_000:
-        with prepared(files(count)) as directory:
-            print(f"| Running {count:,} jobs | {cell([measure(commands(2)['mulligan'], directory, 3600)], True)} |")
-            for argv in (["status"], ["why"], ["run", "jobs.yaml", "--once"]) if count == 100_000 else ():
-                runs = [measure([MULLIGAN, *argv], directory) for _ in range(rounds)]
-                print(f"| Then `{' '.join(argv)}` | {cell(runs, True)} |", flush=True)
+        directory = prepared(files(count))
+        print(f"| Running {count:,} jobs | {cell([measure(commands(2)['mulligan'], directory, 3600)], True)} |")
+    look_at(directory, "Then", rounds)
+    failing_once = "jobs: {flaky: {run: 'test $MULLIGAN_ATTEMPT = 2'}, "
+    Path(directory, "jobs.yaml").write_text(files(1)["jobs.yaml"].replace("jobs: {", failing_once))
+    measure(commands(2)["mulligan"], directory)
+    look_at(directory, "With a failure to learn from,", rounds)
+
+
+def look_at(directory, title, rounds):
+    for argv in ["status"], ["why"], ["run", "jobs.yaml", "--once"]:
+        runs = [measure([MULLIGAN, *argv], directory) for _ in range(rounds)]
+        print(f"| {title} `{' '.join(argv)}` | {cell(runs, True)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ class Attempt:
         drains: list[Drain],
     ) -> None:
         self.key: str = launch["key"]
+        self.checkpoint: str | None = launch["checkpoint"]
         self.pid, self.feed, self.drains = pid, feed, drains
         self._may_have_left_early = False
         self._launch, self._trees, self._cgroup = launch, trees, cgroup
@@ -94,9 +95,6 @@ class Attempt:
             if self._cgroup.oom_kills() and self._stopped in (None, "time"):
                 self._stopped = "cgroup"
             self._cgroup.remove()
-        if self._launch["checkpoint"]:
-            with suppress(OSError):  # Kept only if it was used.
-                os.rmdir(self._launch["checkpoint"])
         return {
             "at": self._ended or time.time(),
             "status": None if self._status is None else os.waitstatus_to_exitcode(self._status),

@@ -6,6 +6,7 @@ from typing import Any
 
 from mulligan.backends.local.supervisor import KEY_VARIABLE, cgroups
 from mulligan.backends.local.supervisor.attempt import Attempt
+from mulligan.backends.local.supervisor.checkpoints import Checkpoints
 from mulligan.backends.local.supervisor.client import Client
 from mulligan.backends.local.supervisor.drain import Drain
 from mulligan.backends.local.supervisor.feed import Feed
@@ -35,7 +36,9 @@ class Launcher:
         self._trees = best_available()
         self._cgroup_parents: dict[str | None, cgroups.Cgroup | None] = {}
 
-    def start(self, launch: dict[str, Any], client: Client) -> tuple[Attempt, cgroups.Cgroup | None]:
+    def start(
+        self, launch: dict[str, Any], client: Client, checkpoints: Checkpoints
+    ) -> tuple[Attempt, cgroups.Cgroup | None]:
         stage, cgroup, feed = "log", None, None
         drains: list[Drain] = []
         with ExitStack() as opened:
@@ -43,7 +46,7 @@ class Launcher:
                 log = _closing(opened, _claim(launch["log"]))
                 stdout = _closing(opened, os.open(launch["stdout"], _NEW_FILE, 0o600)) if launch["stdout"] else log
                 if launch["checkpoint"]:
-                    os.makedirs(launch["checkpoint"], exist_ok=True)
+                    checkpoints.provide(launch["checkpoint"])
                 stdin, feed = _open_stdin(launch, client)
                 _closing(opened, stdin)
                 stage = "workdir"

@@ -16,6 +16,7 @@ from typing import Any
 
 from mulligan.backends.local.supervisor import CONNECTION_FD, ERRORS, SOCKET, STOP_REQUESTS
 from mulligan.backends.local.supervisor.attempt import Attempt
+from mulligan.backends.local.supervisor.checkpoints import Checkpoints
 from mulligan.backends.local.supervisor.client import Client
 from mulligan.backends.local.supervisor.drain import Drain
 from mulligan.backends.local.supervisor.launcher import AlreadyClaimedError, Launcher, LaunchError
@@ -33,7 +34,7 @@ class Supervisor:
         self._clients = [Client(connection)]
         self._listener = _listen(directory)
         self._signals = _catch(signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-        self._room = Room((0, 0))
+        self._room, self._checkpoints = Room((0, 0)), Checkpoints(directory)
         self._retries: deque[tuple[dict[str, Any], Client]] = deque()
         self._firsts: deque[tuple[dict[str, Any], Client]] = deque()
         self._running: dict[str, Attempt] = {}
@@ -153,6 +154,8 @@ class Supervisor:
             if now >= attempt.next_look and attempt.look(now):
                 del self._running[attempt.key]
                 self._room.release(attempt.key)
+                if attempt.checkpoint:
+                    self._checkpoints.take_back_if_unused(attempt.checkpoint)
                 self._record("ended", attempt.key, **attempt.finish())
 
     def _start_what_fits(self) -> None:
@@ -175,7 +178,7 @@ class Supervisor:
     def _start(self, launch: dict[str, Any], client: Client) -> None:
         key, now = launch["key"], time.time()
         try:
-            attempt, cgroup = self._launcher.start(launch, client)
+            attempt, cgroup = self._launcher.start(launch, client, self._checkpoints)
         except AlreadyClaimedError:
             self._record("refused", key)
         except LaunchError as error:
