@@ -86,9 +86,11 @@ class Project:
         assert "mulligan/cli/" not in str(done.stderr), done.stderr  # A traceback of our own.
         return done
 
-    def start(self, *args, **options):
+    def start(self, *args, patch=None, **options):
+        """`patch` is Python that runs first."""
+        command = [sys.executable, "-c", f"{patch}; import mulligan.__main__"] if patch else MULLIGAN
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        self._started.append(subprocess.Popen([*MULLIGAN, *args], cwd=self.path, env=self.env, **streams | options))
+        self._started.append(subprocess.Popen([*command, *args], cwd=self.path, env=self.env, **streams | options))
         return self._started[-1]
 
     def status(self, *args):

@@ -70,8 +70,8 @@ class Launch(Struct, frozen=True):
     table: str | None = None
     directory: str | None = None  # The plan's.
     written: Written | None = None
-    # With `submit_ahead`: the keys of live attempts. It may start only once all have succeeded, and is withdrawn if
-    # one does not. `is_awaited` says that this attempt may itself be named so.
+    # The keys of live attempts. It may start only once all have succeeded, and is withdrawn if one does not.
+    # With `submit_ahead`, `is_awaited` says that this attempt may itself be named so.
     after: tuple[str, ...] = ()
     is_awaited: bool = False
     warning: tuple[str, float] | None = None  # A signal's name, and how long before the time limit to send it.
@@ -123,6 +123,9 @@ class Backend(Protocol):
 
     def reserve(self, key: str, resources: Resources) -> bool:
         """Set room aside for an attempt that is about to be submitted, or say that it must wait."""
+
+    def room_ahead(self) -> int:
+        """How many attempts with `after` it would like now, without `reserve`, from pools that do not submit ahead."""
 
     def submit(self, launches: Sequence[Launch]) -> None:
         """Their intent is already in the ledger."""

@@ -62,6 +62,9 @@ class RemoteBackend(ABC):
             self._live.add(key)
         return key in self._live
 
+    def room_ahead(self) -> int:
+        return 0
+
     def submit(self, launches: Sequence[Launch]) -> None:
         taken = tuple(launches)
         self._ask(lambda service: service.submit(taken))

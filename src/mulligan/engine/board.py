@@ -90,7 +90,7 @@ class Board:
         node.attempt, self.live[attempt.key] = attempt, node
         self.live_by_pool[attempt.pool] += 1
         self._unstarted[attempt.key] = node
-        if self.pools[attempt.pool].submit_ahead and not attempt.stop:
+        if not attempt.stop and (self.pools[attempt.pool].submit_ahead or self.fleet[attempt.backend].room_ahead() > 0):
             self.graph.lead(node, attempt)
 
     def remove_live(self, attempt: AttemptRecord, has_succeeded: bool) -> None:

@@ -1,6 +1,6 @@
 """Taking jobs from ready to launched: when each is due, where it goes, and whether there is room."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from functools import partial
 from math import inf
 
@@ -26,6 +26,7 @@ class Dispatcher:
         self._lessons, self._brakes, self._waits = lessons, brakes, Waits(board, outcomes, lessons, brakes)
         self._retries: defaultdict[str, Queue] = defaultdict(Queue)
         self._firsts: defaultdict[str, Queue] = defaultdict(Queue)
+        self._unasked: deque[Node] = deque()  # They could be queued behind their parents, but no pool says to.
         self._last_launch = {
             name: board.book.last_launch(name) or -inf for name, pool in board.pools.items() if pool.launch_interval
         }
@@ -51,6 +52,7 @@ class Dispatcher:
             if not self._graph.ready:
                 break
         self._submit_ahead()
+        self._supply_the_keen()
 
     def _admit_ready(self) -> None:
         while self._graph.ready:
@@ -120,17 +122,39 @@ class Dispatcher:
         early = self._graph.early
         while early:
             node = early.popleft()
-            if not (node.job and node.unmet and node.record.state is JobState.WAITING):
+            placement, after = self._place_early(node)
+            if not (placement and after):
                 continue
-            if node.hooks or node.blocker or (node.record.due or 0) > self._now or self._brakes.wants_back(node):
-                continue
-            placement = self._place(node)
-            if not (placement and placement.pool.submit_ahead) or self._brakes.must_wait(node, self._now):
-                continue
-            after = self._graph.parents(node.job, placement.pool.backend)
-            if after and not (self._is_open(placement.pool) and self._launch(node, placement, after)):
+            if not placement.pool.submit_ahead:
+                self._unasked.append(node)
+            elif not (self._is_open(placement.pool) and self._launch(node, placement, after)):
                 early.appendleft(node)
                 return
+
+    def _supply_the_keen(self) -> None:
+        """Brief jobs would otherwise spend most of their time waiting for this process."""
+        sent = Counter[str]()
+        while self._unasked and not any(self._retries.values()) and not any(self._firsts.values()):
+            placement, after = self._place_early(self._unasked[0])
+            if placement and after and not (placement.pool.max_running or placement.pool.launch_interval):
+                backend = placement.pool.backend
+                if sent[backend] >= self._board.fleet[backend].room_ahead():
+                    return
+                sent[backend] += 1
+                self._send(self._unasked[0], placement, self._board.new_key(), after)
+            self._unasked.popleft()
+            self._submit_ahead()
+
+    def _place_early(self, node: Node) -> tuple[Placement | None, tuple[str, ...] | None]:
+        """Where a job that is not yet ready could be queued, and behind which attempts."""
+        if not (node.job and node.unmet and node.record.state is JobState.WAITING):
+            return None, None
+        if node.hooks or node.blocker or (node.record.due or 0) > self._now or self._brakes.wants_back(node):
+            return None, None
+        placement = self._place(node)
+        if not placement or self._brakes.must_wait(node, self._now):
+            return None, None
+        return placement, self._graph.parents(node.job, placement.pool.backend)
 
     def _is_open(self, pool: Pool) -> bool:
         return not self._is_full(pool) and self._opens_at(pool) <= self._now
@@ -142,10 +166,14 @@ class Dispatcher:
         return self._last_launch[pool.name] + pool.launch_interval if pool.launch_interval else -inf
 
     def _launch(self, node: Node, placement: Placement, after: tuple[str, ...] = ()) -> bool:
+        key = self._board.new_key()
+        if has_room := self._board.fleet[placement.pool.backend].reserve(key, placement.resources):
+            self._send(node, placement, key, after)
+        return has_room
+
+    def _send(self, node: Node, placement: Placement, key: str, after: tuple[str, ...]) -> None:
         assert node.job
-        board, key = self._board, self._board.new_key()
-        if not board.fleet[placement.pool.backend].reserve(key, placement.resources):
-            return False
+        board = self._board
         attempt = board.record_intent(node, placement, key, self._now)
         node.record.digest, node.record.needs_digest = command_digest(node.job), board.needs_digests.of(node.job)
         board.add_live(node, attempt)
@@ -155,4 +183,3 @@ class Dispatcher:
             self._last_launch[placement.pool.name] = self._now
         self._brakes.launched(node, attempt)
         self._waits.limit_in_backend(node, attempt)
-        return True

@@ -47,6 +47,9 @@ class Cluster:
         self._live += has_room
         return has_room
 
+    def room_ahead(self) -> int:
+        return 0
+
     def submit(self, launches: Sequence[Launch]) -> None:
         self._queued |= {launch.handle.key: launch for launch in launches}
         self._start_queued()

@@ -34,6 +34,10 @@ class ModelBackend:
         self._reserved.add(key)
         return True
 
+    def room_ahead(self):
+        """As `local` has while its jobs are brief."""
+        return 2 * (self._is_local and not self._is_unattended and int(self._trial.scheduler.now) % 60 < 40)
+
     def submit(self, launches):
         for launch in launches:
             self._trial.point("submit")

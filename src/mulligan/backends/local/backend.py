@@ -28,7 +28,7 @@ from mulligan.model.units import parse_duration
 _GRACE = 10.0
 _MOST_QUEUED = 5000
 _POLL_WITHOUT_A_SOCKET = 0.05
-_POLL_WHILE_SUPPLIED, _WELL_SUPPLIED = 0.015, 32
+_POLL_WHILE_SUPPLIED, _WELL_SUPPLIED, _LULL = 0.015, 32, 0.1
 _JOURNAL_LAG_FROM_ELSEWHERE = 120.0  # NFS may show another host's claim long before its journal.
 _PATIENCE = 5.0
 os.umask(_UMASK := os.umask(0o077))  # The only way to read it.
@@ -71,7 +71,9 @@ class LocalBackend:
         self._live: dict[str, _Live] = {}
         self._lookahead = Lookahead()
         self._beyond_room: set[str] = set()  # Those that were taken although they did not fit, until they start.
+        self._held: set[str] = set()  # Those that were sent ahead of their parents' ends, until they start.
         self._news: list[Update] = []
+        self._last_end = 0.0
 
     def limits(self, pool: Pool, settings: Mapping[str, Any]) -> Resources:
         return self._limits
@@ -85,9 +87,13 @@ class LocalBackend:
         self._room.take(key, need)
         return True
 
+    def room_ahead(self) -> int:
+        return 0 if self._context.unattended else self._lookahead.followers - len(self._held)
+
     def submit(self, launches: Sequence[Launch]) -> None:
         link = self._connected()
         self._live.update((launch.handle.key, _Live(launch.handle, link)) for launch in launches)
+        self._held.update(launch.handle.key for launch in launches if launch.after)
         link.send([self._request(launch) for launch in launches])
 
     def adopt(self, handles: Sequence[Handle]) -> None:
@@ -102,10 +108,14 @@ class LocalBackend:
 
     def withdraw(self, keys: Sequence[str]) -> None:
         self._news += self._read_journals()  # First, since a claim may have been deleted along with the logs.
+        taken_back = []
         for key in keys:
             live = self._live.get(key)
             if live and live.is_declared_never_started():
                 self._news.append(self._last(Withdrawn(key)))
+                taken_back.append(key)
+        if taken_back and self._current:  # Others may be held behind them.
+            self._current.cancel(taken_back)
 
     def cancel(self, keys: Sequence[str]) -> None:
         self.withdraw(keys)
@@ -128,7 +138,8 @@ class LocalBackend:
         return news
 
     def wakeup(self) -> tuple[int | None, float | None]:
-        if len(self._beyond_room) >= _WELL_SUPPLIED and not self._news:
+        is_supplied = len(self._beyond_room) + len(self._held) >= _WELL_SUPPLIED
+        if is_supplied and not self._news and time.monotonic() - self._last_end < _LULL:
             return None, _POLL_WHILE_SUPPLIED  # Many ends then share one transaction.
         connection = self._current.connection if self._current else None
         timeout = 0 if self._news else None if self._all_are_with_current() else _POLL_WITHOUT_A_SOCKET
@@ -205,6 +216,7 @@ class LocalBackend:
             "grace": handle.pool.settings.get("grace", _GRACE),
             "need": (0, 0) if handle.is_hook else self._need(handle.resources),
             "retry": launch.is_retry,
+            "after": launch.after,
         }
 
     @cached_property
@@ -225,7 +237,7 @@ class LocalBackend:
     def _update(self, live: _Live, link: Link, record: dict[str, Any]) -> Update | None:
         key, live.link, live.last_event = record["key"], link, record["event"]
         match record["event"]:
-            case "accepted":
+            case "accepted" | "held":
                 return None
             case "queued":
                 self._beyond_room.add(key)
@@ -233,19 +245,25 @@ class LocalBackend:
             case "started":
                 live.started, live.pid, live.cgroup = record["at"], record["pid"], record["cgroup"]
                 self._beyond_room.discard(key)
+                if key in self._held:
+                    self._held.remove(key)
+                    self._room.take(key, self._need(live.handle.resources))
                 if live.cancelled:
                     link.cancel([key])
                 return Started(key, record["at"], link.host, str(live.pid))
             case "ended":
                 evidence = evidence_of(record, live.handle, link.host, live.started)
                 self._lookahead.saw(evidence.succeeded, record["at"] - (live.started or 0))
+                self._last_end = time.monotonic()
                 return self._last(Ended(key, evidence))
+        self._lookahead.saw(has_succeeded=False)
         return self._last(Withdrawn(key))
 
     def _last(self, update: Ended | Withdrawn) -> Update:
         del self._live[update.key]
         self._room.release(update.key)
         self._beyond_room.discard(update.key)
+        self._held.discard(update.key)
         return update
 
     def _pass_on_cancels(self, keys: Sequence[str]) -> None:

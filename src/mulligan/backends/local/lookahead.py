@@ -1,7 +1,7 @@
 """Keeping the supervisor supplied while jobs are too short to wait for the controller between them."""
 
 _BRIEF = 0.05
-_STREAK = 32
+_STREAK, _STREAK_FOR_FOLLOWERS = 32, 8
 _MOST = 64
 
 
@@ -13,7 +13,13 @@ class Lookahead:
 
     @property
     def depth(self) -> int:
+        """How many jobs may wait there for room."""
         return min(self._streak, _MOST) if self._streak >= _STREAK else 0
 
-    def saw(self, has_succeeded: bool, duration: float) -> None:
+    @property
+    def followers(self) -> int:
+        """How many may wait there for their parents."""
+        return min(self._streak, _MOST) if self._streak >= _STREAK_FOR_FOLLOWERS else 0
+
+    def saw(self, has_succeeded: bool, duration: float = 0) -> None:
         self._streak = self._streak + 1 if has_succeeded and duration < _BRIEF else self._streak // 2 * has_succeeded

@@ -61,6 +61,9 @@ class SlurmBackend:
         self._live += has_room
         return has_room
 
+    def room_ahead(self) -> int:
+        return 0
+
     def submit(self, launches: Sequence[Launch]) -> None:
         self._worker.ask(lambda: self._accept(launches))
 

@@ -8,7 +8,7 @@ import signal
 import socket
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from math import inf
@@ -19,8 +19,11 @@ from mulligan.backends.local.supervisor.attempt import Attempt
 from mulligan.backends.local.supervisor.checkpoints import Checkpoints
 from mulligan.backends.local.supervisor.client import Client
 from mulligan.backends.local.supervisor.drain import Drain
+from mulligan.backends.local.supervisor.followers import Followers
 from mulligan.backends.local.supervisor.launcher import AlreadyClaimedError, Launcher, LaunchError
 from mulligan.backends.local.supervisor.room import Room
+
+_Request = tuple[dict[str, Any], Client]
 
 _HOUSEKEEPING = 1.0
 _BRIEF = 0.01  # The start of an attempt that ends this soon is told with its end, which saves the controller a commit.
@@ -35,8 +38,9 @@ class Supervisor:
         self._listener = _listen(directory)
         self._signals = _catch(signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
         self._room, self._checkpoints = Room((0, 0)), Checkpoints(directory)
-        self._retries: deque[tuple[dict[str, Any], Client]] = deque()
-        self._firsts: deque[tuple[dict[str, Any], Client]] = deque()
+        self._retries: deque[_Request] = deque()
+        self._firsts: deque[_Request] = deque()
+        self._followers = Followers[_Request]()
         self._running: dict[str, Attempt] = {}
         self._unwritten = b""
         self._tell_at = inf
@@ -81,6 +85,7 @@ class Supervisor:
             attempt.stop("shutdown")
         self._retries.clear()
         self._firsts.clear()
+        self._followers = Followers()
         for client in self._clients:
             client.connection.close()
         self._clients.clear()
@@ -125,15 +130,27 @@ class Supervisor:
 
     def _accept(self, launch: dict[str, Any], client: Client) -> None:
         self._record("accepted", launch["key"])
-        if self._can_start(launch):
-            self._start(launch, client)
-        else:
-            (self._retries if launch["retry"] else self._firsts).append((launch, client))
-            self._record("queued", launch["key"])
+        if launch["after"]:
+            self._record("held", launch["key"])
+        self._follow(self._followers.admit(launch["key"], launch["after"], (launch, client)))
+
+    def _follow(self, fates: Iterable[tuple[str, _Request | None]]) -> None:
+        for key, request in list(fates):
+            if request is None:
+                self._record("refused", key)
+            elif not request[0]["after"] and self._can_start(request[0]):
+                self._start(*request)
+            else:
+                (self._retries if request[0]["retry"] else self._firsts).append(request)
+                if not request[0]["after"]:
+                    self._record("queued", key)
 
     def _cancel(self, keys: list[str]) -> None:
-        for key in self._running.keys() & keys:
-            self._running[key].stop("cancel")
+        for key in keys:
+            if key in self._running:
+                self._running[key].stop("cancel")
+            else:
+                self._follow(self._followers.settle(key, has_succeeded=False))
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
@@ -156,11 +173,11 @@ class Supervisor:
                 self._room.release(attempt.key)
                 if attempt.checkpoint:
                     self._checkpoints.take_back_if_unused(attempt.checkpoint)
-                self._record("ended", attempt.key, **attempt.finish())
+                self._end("ended", attempt.key, attempt.finish())
 
     def _start_what_fits(self) -> None:
         for queue in (self._retries, self._firsts):
-            passed_over: list[tuple[dict[str, Any], Client]] = []
+            passed_over: list[_Request] = []
             while queue and len(passed_over) < _MOST_PASSED_OVER:
                 launch, client = queue.popleft()
                 if self._can_start(launch):
@@ -180,17 +197,22 @@ class Supervisor:
         try:
             attempt, cgroup = self._launcher.start(launch, client, self._checkpoints)
         except AlreadyClaimedError:
-            self._record("refused", key)
+            self._end("refused", key, {})
         except LaunchError as error:
-            self._record("ended", key, at=now, **error.record)
+            self._end("ended", key, {"at": now, **error.record})
         else:
             self._running[key] = attempt
             self._room.take(key, launch["need"])
             self._record("started", key, at=now, pid=attempt.pid, cgroup=cgroup and cgroup.path)
 
+    def _end(self, event: str, key: str, facts: dict[str, Any]) -> None:
+        self._record(event, key, **facts)
+        is_clean = facts.get("status") == 0 and not (facts["stopped"] or facts["lost_output"] or facts["missing"])
+        self._follow(self._followers.settle(key, is_clean))
+
     def _record(self, event: str, key: str, **facts: object) -> None:
         self._unwritten += json.dumps({"key": key, "event": event, **facts}).encode() + b"\n"
-        self._tell_at = min(self._tell_at, time.monotonic() + _BRIEF * (event in ("accepted", "started")))
+        self._tell_at = min(self._tell_at, time.monotonic() + _BRIEF * (event in ("accepted", "held", "started")))
 
     def _flush(self) -> bool:
         """What a full disk refuses is kept, and written once there is space."""
