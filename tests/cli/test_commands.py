@@ -172,3 +172,16 @@ def test_check_shows_the_runs_goals_and_what_could_not_be_sent(project):
     assert '"job" cannot run on cloud' in done.stderr
     for fact in "auto: learned", "stop at a cost of $20.00", "deadline is 2099-01-02 06:00":
         assert fact in done.stdout
+
+
+def test_leaving_a_thread_behind_keeps_the_status_the_output_and_the_tidying_up(project):
+    project.jobs({"job": {"run": "false", "retry": 0}})
+    as_an_sdk = (
+        "import atexit, threading, time, mulligan.engine.runs as runs; load = runs.plan_from; "
+        "runs.plan_from = lambda it: atexit.register(print, 'tidied') and load(it); "
+        "threading.Thread(target=time.sleep, args=[60], daemon=True).start()"
+    )
+    project.env.pop("PYTHONUNBUFFERED", None)
+    controller = project.start("run", "jobs.yaml", patch=as_an_sdk)
+    assert controller.communicate()[0].endswith("tidied\n")
+    assert controller.returncode == 1

@@ -1,9 +1,11 @@
 """The command line. `commands` parses and acts, `views` words the results, and `single` wraps one command."""
 
+import atexit
 import gc
 import io
 import os
 import sys
+from contextlib import suppress
 
 _STDERR = 2
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Most are modules and jobs, which live to the end.
@@ -11,6 +13,8 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Most are modules and jobs, which live 
 
 def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    status: list[object] = []
+    atexit.register(_leave_threads_behind, status)  # First, so that it runs after the SDKs have tidied up.
     _open_closed_streams()
     if sys.argv[1:2] == ["run"]:
         from mulligan.backends.local.starting import start_a_spare
@@ -22,8 +26,20 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # Cron's locale may be ASCII.
     try:
         mulligan.main(prog_name="mulligan")
-    finally:
+    except SystemExit as ending:
+        status.append(ending.code)
         gc.freeze()  # Or Python would search them all for cycles on its way out.
+        raise
+
+
+def _leave_threads_behind(status: list[object]) -> None:
+    """A request that is still under way can crash the process, if OpenSSL is torn down beneath it."""
+    from threading import active_count
+
+    if active_count() > 1 and status and isinstance(status[0], int):
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(status[0])
 
 
 def _open_closed_streams() -> None:
