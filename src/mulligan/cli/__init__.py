@@ -14,7 +14,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Most are modules and jobs, which live 
 def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     status: list[object] = []
-    atexit.register(_leave_threads_behind, status)  # First, so that it runs after the SDKs have tidied up.
+    atexit.register(_leave_at_once, status)  # First, so that it runs after the SDKs have tidied up.
     _open_closed_streams()
     if sys.argv[1:2] == ["run"]:
         from mulligan.backends.local.starting import start_a_spare
@@ -28,17 +28,15 @@ def main() -> None:
         mulligan.main(prog_name="mulligan")
     except SystemExit as ending:
         status.append(ending.code)
-        gc.freeze()  # Or Python would search them all for cycles on its way out.
         raise
 
 
-def _leave_threads_behind(status: list[object]) -> None:
-    """A request that is still under way can crash the process, if OpenSSL is torn down beneath it."""
-    from threading import active_count
-
-    if active_count() > 1 and status and isinstance(status[0], int):
-        with suppress(OSError, ValueError):
-            sys.stdout.flush()
+def _leave_at_once(status: list[object]) -> None:
+    """Taking Python apart is slow, and can crash a backend's thread that is still inside OpenSSL."""
+    if status and isinstance(status[0], int):
+        for stream in sys.stdout, sys.stderr:
+            with suppress(OSError, ValueError, AttributeError):
+                stream.flush()
         os._exit(status[0])
 
 

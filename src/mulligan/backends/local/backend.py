@@ -149,13 +149,11 @@ class LocalBackend:
         return bool(self._news) or any(live.is_in_flux() for live in self._live.values())
 
     def close(self) -> None:
-        from shutil import rmtree
-
         needed = {live.link for live in self._live.values()}
         for link in self._links:
             link.let_go(patience=0 if link in needed else 2)
             if not self._news and needed.isdisjoint({link, None}) and not link.is_alive():
-                rmtree(link.directory, ignore_errors=True)
+                link.remove()
         self.abandon()
 
     def abandon(self) -> None:

@@ -112,7 +112,7 @@ class Link:
                 return
             self.has_reported = True
             with suppress(ValueError):  # Torn by a loss of power.
-                yield json.loads(line)
+                yield json.loads(line.decode())
 
     def last_words(self) -> str:
         with suppress(OSError, IndexError), open(os.path.join(self.directory, ERRORS), errors="replace") as errors:
@@ -137,6 +137,13 @@ class Link:
         if self._child:
             with suppress(ChildProcessError):
                 os.waitpid(self._child, os.WNOHANG)
+
+    def remove(self) -> None:
+        """Its directory holds only files and empty directories."""
+        with suppress(OSError):
+            for entry in list(os.scandir(self.directory)):
+                (os.rmdir if entry.is_dir(follow_symlinks=False) else os.unlink)(entry)
+            os.rmdir(self.directory)
 
     def _disconnect(self) -> None:
         if self.connection:

@@ -129,21 +129,20 @@ class Supervisor:
             attempt.stop("output")
 
     def _accept(self, launch: dict[str, Any], client: Client) -> None:
-        self._record("accepted", launch["key"])
-        if launch["after"]:
-            self._record("held", launch["key"])
-        self._follow(self._followers.admit(launch["key"], launch["after"], (launch, client)))
+        key, has_room = launch["key"], not launch["after"] and self._room.fits(launch["need"])
+        self._record("held" if launch["after"] else "accepted" if has_room else "queued", key)
+        fates = list(self._followers.admit(key, launch["after"], (launch, client)))
+        if has_room and self._flush():
+            self._start(launch, client)
+        else:
+            self._follow(fates)
 
     def _follow(self, fates: Iterable[tuple[str, _Request | None]]) -> None:
-        for key, request in list(fates):
+        for key, request in fates:
             if request is None:
                 self._record("refused", key)
-            elif not request[0]["after"] and self._can_start(request[0]):
-                self._start(*request)
             else:
                 (self._retries if request[0]["retry"] else self._firsts).append(request)
-                if not request[0]["after"]:
-                    self._record("queued", key)
 
     def _cancel(self, keys: list[str]) -> None:
         for key in keys:
@@ -178,7 +177,7 @@ class Supervisor:
     def _start_what_fits(self) -> None:
         for queue in (self._retries, self._firsts):
             passed_over: list[_Request] = []
-            while queue and len(passed_over) < _MOST_PASSED_OVER:
+            while queue and len(passed_over) < _MOST_PASSED_OVER and not self._room.is_full:
                 launch, client = queue.popleft()
                 if self._can_start(launch):
                     self._start(launch, client)

@@ -10,6 +10,10 @@ class Room:
         self._taken: dict[str, Need] = {}
         self._cpus = self._memory = 0
 
+    @property
+    def is_full(self) -> bool:
+        return 0 < self._cpus >= self.capacity[0]
+
     def fits(self, need: Need) -> bool:
         """What is too large for the machine may have it to itself."""
         cpus, memory = self.capacity
