@@ -1,6 +1,5 @@
 """The snapshots of one run. A link for each bundle names the archive that its attempts get."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Mapping
 
@@ -54,4 +53,6 @@ def distinct(bundles: Iterable[Bundle]) -> list[Bundle]:
 def _key(bundle: Bundle) -> str:
     """Runs keep it, so how it is computed must never change."""
     written = bundle.root, bundle.exclude, bundle.extra, bundle.link, bundle.store
-    return hashlib.sha256(ascii(written).encode()).hexdigest()[:12]
+    from hashlib import sha256
+
+    return sha256(ascii(written).encode()).hexdigest()[:12]

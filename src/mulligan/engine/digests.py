@@ -4,10 +4,14 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property, partial
-from hashlib import blake2b
 from itertools import groupby
 
 from mulligan.model.jobs import Entry, Job, Plan, Script
+
+try:
+    from _blake2 import blake2b  # What hashlib would give, without the time that it takes to load OpenSSL.
+except ImportError:
+    from hashlib import blake2b
 
 OUTDATED = -1  # Matches no job.
 

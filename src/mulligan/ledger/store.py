@@ -121,7 +121,7 @@ def _prepare(directory: str) -> bool:
             ignore.write("*\n")
     os.makedirs(os.path.join(directory, "runs"), 0o700, exist_ok=True)
     with suppress(OSError), open(os.path.join(directory, _RESERVE), "xb") as reserve:
-        reserve.write(os.urandom(_RESERVE_BYTES))  # Zeros would be compressed away.
+        reserve.write(os.urandom(_RESERVE_BYTES // 4) * 4)  # Zeros, or shorter repeats, would be compressed away.
     # Never reopened: closing any descriptor of the file would drop SQLite's locks on it.
     with suppress(FileExistsError):
         os.close(os.open(os.path.join(directory, _LEDGER), os.O_CREAT | os.O_EXCL, 0o600))

@@ -28,7 +28,7 @@ from mulligan.model.units import parse_duration
 _GRACE = 10.0
 _MOST_QUEUED = 5000
 _POLL_WITHOUT_A_SOCKET = 0.05
-_POLL_WHILE_SUPPLIED, _WELL_SUPPLIED, _LULL = 0.015, 32, 0.1
+_POLL_FOR_EACH_SUPPLIED, _WELL_SUPPLIED, _LULL = 0.0003, 8, 0.1
 _JOURNAL_LAG_FROM_ELSEWHERE = 120.0  # NFS may show another host's claim long before its journal.
 _PATIENCE = 5.0
 os.umask(_UMASK := os.umask(0o077))  # The only way to read it.
@@ -138,9 +138,9 @@ class LocalBackend:
         return news
 
     def wakeup(self) -> tuple[int | None, float | None]:
-        is_supplied = len(self._beyond_room) + len(self._held) >= _WELL_SUPPLIED
-        if is_supplied and not self._news and time.monotonic() - self._last_end < _LULL:
-            return None, _POLL_WHILE_SUPPLIED  # Many ends then share one transaction.
+        supply = len(self._beyond_room) + len(self._held)
+        if supply >= _WELL_SUPPLIED and not self._news and time.monotonic() - self._last_end < _LULL:
+            return None, supply * _POLL_FOR_EACH_SUPPLIED  # Many ends then share one transaction.
         connection = self._current.connection if self._current else None
         timeout = 0 if self._news else None if self._all_are_with_current() else _POLL_WITHOUT_A_SOCKET
         return connection.fileno() if connection else None, timeout
