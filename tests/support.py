@@ -118,8 +118,14 @@ class Project:
         return found
 
     def supervisor(self):
-        [found] = [process for process in self.processes() if "supervisor.main" in " ".join(process.cmdline())]
-        return found
+        """Not a spare, which has no journal."""
+        found = []
+        for process in self.processes():
+            with suppress(psutil.Error):
+                if "supervisor.main" in " ".join(process.cmdline()):
+                    found += [process for file in process.open_files() if file.path.endswith("/journal")]
+        [supervisor] = found
+        return supervisor
 
     def wait_for_rest(self):
         wait_until(lambda: not self.processes())
