@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-quick test-slow test-sdks test-slurm test-kubernetes lint benchmark
+# Each of the many test processes would compile everything again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup demo test test-local test-quick test-sdks test-slurm test-kubernetes lint benchmark
 
 setup: .venv/installed
 
@@ -13,13 +16,13 @@ setup: .venv/installed
 demo: setup
 	@$(BIN)/python examples/demo/demo.py
 
-test: test-quick test-slow test-sdks test-slurm test-kubernetes
+test: test-local test-slurm test-kubernetes
+
+test-local: setup test-sdks
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m 'not (slurm or kubernetes)'
 
 test-quick: setup
 	$(BIN)/pytest --numprocesses 4 --dist worksteal -m 'not (slurm or kubernetes or slow or browser)'
-
-test-slow: setup
-	$(BIN)/pytest --numprocesses 3 --maxschedchunk 1 -m 'slow or browser'
 
 test-sdks:
 	$(MAKE) -C tests/sdks PYTHON=$(PYTHON)

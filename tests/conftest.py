@@ -14,3 +14,8 @@ def project(tmp_path):
     project = Project(directory)
     yield project
     project.close()
+
+
+def pytest_collection_modifyitems(items):
+    """The longest goes first, or it would be left to run alone at the end."""
+    items.sort(key=lambda item: item.path.name != "test_kills.py")

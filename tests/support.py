@@ -12,6 +12,9 @@ from textwrap import dedent
 import psutil
 import pytest
 
+from mulligan.cli.finding import open_run
+from mulligan.ledger.reports import job_documents, run_document
+
 MULLIGAN = [sys.executable, "-m", "mulligan"]
 _MARK = "TEST_PROJECT"
 
@@ -94,7 +97,11 @@ class Project:
         return self._started[-1]
 
     def status(self, *args):
-        return json.loads(self("status", "--json", *args).stdout)
+        """Tests ask so often that the plain case is answered in this process, by the command's own code."""
+        if args or "MULLIGAN_STATE" in self.env:
+            return json.loads(self("status", "--json", *args).stdout)
+        with open_run(str(self.path / ".mulligan"), None) as (_, book), book.transaction(writes=False):
+            return json.loads(json.dumps({**run_document(book), "jobs": list(job_documents(book))}))
 
     def states(self):
         return {job["name"]: job["state"] for job in self.status()["jobs"]}
