@@ -41,6 +41,7 @@ class SlurmBackend:
         self._site: Site | None = None
         self._site_read_at, self._site_was_tried = -inf, Event()
         self._limits: dict[object, tuple[Resources, object]] = {}
+        self._outage: Notice | None = None  # Until it is told.
         self._worker = Worker(self._turn)
         self._roster = Roster(saved_batches(context.directory), self._worker.report, context.is_read_only)
         self._outbox, self._tracker = Outbox(self._roster, context.directory), Tracker(self._roster)
@@ -145,6 +146,9 @@ class SlurmBackend:
             except CommandError as error:
                 self._on_failure(error)
             self._site_was_tried.set()
+        if self._outage and self._roster.tasks:  # It can be met before any attempt has been handed over.
+            self._roster.tell(self._outage)
+            self._outage = None
         self._roster.flush()
         has_work = self._roster.tasks or self._tracker.is_settling or self._pace.is_resting()
         return self._pace.until_next() if has_work else inf, self._pace.is_worth_staying()
@@ -158,8 +162,9 @@ class SlurmBackend:
             self._pace.polled(has_news, self._tracker.is_settling, is_queue_empty=not self._tracker.active_batches)
         if self._outbox.send(site):
             self._pace.submitted()
-        if self._pace.recovered():
+        if self._pace.recovered() and not self._outage:
             self._roster.tell(Notice("Slurm answers again."))
+        self._outage = None
 
     def _read_site(self) -> Site:
         lasts = _NODE_STATES_LAST if self._outbox.needs_node_states() else _SITE_LASTS
@@ -177,10 +182,8 @@ class SlurmBackend:
                 self._roster.withdraw(task, refusals.of_missing_slurm(str(error)))
             if not self._roster.tasks:
                 return
-        if self._pace.failed() and self._roster.tasks:
-            self._roster.tell(
-                Notice(f"Slurm does not answer, which costs no job anything: {str(error).splitlines()[-1]}")
-            )
+        if self._pace.failed():
+            self._outage = Notice(f"Slurm does not answer, which costs no job anything: {str(error).splitlines()[-1]}")
 
     def _retire_batches(self, active: set[str]) -> None:
         needed = {task.batch for task in self._roster.tasks.values() if task.batch}
