@@ -9,6 +9,8 @@ from faults.model.trial import Trial, sweep
 pytestmark = pytest.mark.timeout(600)  # On a busy machine.
 
 SEEDS = 200
+# Each once broke a promise: an old plan applied over a newer, a cancel undone, hooks mixed up, a needless revival.
+RARE_SEEDS = (390, 833, 1824, 3162, 4986, 5217, 5430, 5598, 6060, 7219, 9876)
 SWEPT_SEED = 9  # A short one, with failures and a hook.
 ACTS = {"run --once", "cancel", "retry", "retry --force", "edit", "interrupt", "clock jump"}
 REACHED = {"lease taken from the living", "job held", "refund for outage", "refund for node", "refund for progress"}
@@ -23,7 +25,7 @@ def play(trial):
 
 
 def test_every_promise_is_kept_through_every_kind_of_fault():
-    struck = sum((play(Trial(seed)).faults.struck for seed in range(SEEDS)), Counter())
+    struck = sum((play(Trial(seed)).faults.struck for seed in [*range(SEEDS), *RARE_SEEDS]), Counter())
     assert {*KINDS, *ACTS, *REACHED} - struck.keys() == set()
 
 

@@ -131,10 +131,13 @@ class Controller:
                 self._fleet.stop(attempt)
 
     def _reread(self) -> None:
+        """The ledger may now follow a newer file, and to apply the older plan to it would undo that."""
         try:
             self._plan = plan_of(self._book)
         except InputError as error:
-            self._say(f"Going on with the jobs as they were. {error}")
+            raise InputError(
+                f"{error}\nLive attempts run on. Once that is fixed, run the same command again."
+            ) from None
 
     def _advance(self, updates: Sequence[Update], now: float) -> None:
         if self._interrupts and not self._interrupts_seen and self._is_single_command and self._is_all_local():

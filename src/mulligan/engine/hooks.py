@@ -42,7 +42,7 @@ class _Task(Struct):
 class Hooks:
     def __init__(self, board: Board, fleet: Fleet, news: News) -> None:
         self._board, self._book, self._fleet, self._news = board, board.book, fleet, news
-        self._lanes: dict[Node | None, deque[_Task]] = {}
+        self._lanes: dict[int | None, deque[_Task]] = {}  # By job.
         self._idle_lanes: deque[deque[_Task]] = deque()
         self._running: dict[str, _Task] = {}
         self._losses = Counter[int]()
@@ -93,7 +93,7 @@ class Hooks:
         else:
             task.record.key = None
             self._book.save_hook(task.record)
-            self._idle_lanes.appendleft(self._lanes[task.node])
+            self._idle_lanes.appendleft(self._lanes[task.record.job_id])
 
     def _deserves_another_go(self, task: _Task, evidence: Evidence) -> bool:
         was_lost = evidence.verdict is not None and evidence.verdict.cause in (Cause.NODE, Cause.CANCELLED)
@@ -107,7 +107,7 @@ class Hooks:
 
     def _enqueue(self, record: HookRecord, node: Node | None) -> None:
         task = _Task(record, node, self._hook(record.kind, node))
-        lane = self._lanes.setdefault(node, deque())
+        lane = self._lanes.setdefault(record.job_id, deque())
         if record.key:
             lane.appendleft(task)
             self._running[record.key] = task
@@ -126,10 +126,10 @@ class Hooks:
             whose = f"{node.record.name}: its " if node else ""
             message = f"{whose}{record.kind} command failed ({failure}). See {self._book.layout.hook_log(record)}"
             self._news.append(lambda observer: observer.say(message))
-        lane = self._lanes[node]
+        lane = self._lanes[record.job_id]
         lane.remove(task)
         if not lane:
-            del self._lanes[node]
+            del self._lanes[record.job_id]
         elif not lane[0].record.key:
             self._idle_lanes.append(lane)
         if node:

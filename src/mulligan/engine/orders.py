@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
+from mulligan.engine.digests import OUTDATED, command_digest
 from mulligan.engine.outcomes import CANCELLED_BY_OWNER
 from mulligan.engine.sync import release_held, sync
 from mulligan.ledger.book import Book
@@ -29,17 +30,17 @@ def catch_up(book: Book, plan: Plan) -> list[JobRecord]:
     return sync(book, plan)
 
 
-def cancel_run(book: Book) -> list[JobRecord]:
+def cancel_run(book: Book, plan: Plan | None = None) -> list[JobRecord]:
     """Blocked jobs stay so, to go on saying what blocked them."""
     with book.transaction():
-        jobs = cancel(book, [job for job in book.jobs() if job.state is not JobState.BLOCKED])
+        jobs = cancel(book, [job for job in book.jobs() if job.state is not JobState.BLOCKED], plan)
         run = book.run()
         run.cancelled = run.cancelled or bool(jobs)
         book.save_run(run)
     return jobs
 
 
-def cancel(book: Book, jobs: Iterable[JobRecord]) -> list[JobRecord]:
+def cancel(book: Book, jobs: Iterable[JobRecord], plan: Plan | None) -> list[JobRecord]:
     """Returns those that had not ended. Call it in the transaction that read them."""
     unfinished = [job for job in jobs if _can_be_cancelled(job)]
     for job in unfinished:
@@ -49,11 +50,21 @@ def cancel(book: Book, jobs: Iterable[JobRecord]) -> list[JobRecord]:
             book.save_attempt(attempt)
         else:
             job.state, job.note, job.due, job.ended = JobState.CANCELLED, CANCELLED_BY_OWNER, None, time.time()
+    if plan:
+        _take_in_edits([job for job in unfinished if job.state in LIVE], plan)
     book.save_jobs(unfinished)
     run = book.run()
     run.revision += 1
     book.save_run(run)
     return unfinished
+
+
+def _take_in_edits(live: list[JobRecord], plan: Plan) -> None:
+    """Only an edit made after the cancel revives a job. One that succeeds after all is still stale."""
+    by_name = {record.name: record for record in live}
+    for job in plan.jobs:
+        if (record := by_name.get(job.name)) and record.digest != command_digest(job):
+            record.digest, record.needs_digest = command_digest(job), OUTDATED
 
 
 def supersede(book: Book) -> None:

@@ -24,7 +24,8 @@ def reason(attempt: AttemptRecord, refund: Refund) -> str:
 def give_back(board: Board, node: Node, number: int, refund: Refund) -> None:
     """For an attempt that was decided before the truth was known. A job that gave up for it is revived."""
     record = node.record
-    attempt = board.book.attempts(record)[number - 1]
+    attempts = board.book.attempts(record)
+    attempt = attempts[number - 1]
     if (
         number <= record.granted_after
         or attempt.budget is None
@@ -42,7 +43,9 @@ def give_back(board: Board, node: Node, number: int, refund: Refund) -> None:
     elif (
         record.state is JobState.FAILED
         and not record.note
-        and policy.would_go_on(board.terms(node), board.history(node))
+        and policy.would_go_on(
+            board.terms(node), board.history(node), None if is_last else board.placement(attempts[-1])
+        )
     ):
         record.ended = None
         board.set_waiting(node, due=None)

@@ -85,11 +85,14 @@ def may_restart(terms: Terms, cause: Cause) -> bool:
     return terms.max_attempts > 1 and cause in terms.only and terms.allowances[cause].retries > 0
 
 
-def would_go_on(terms: Terms, history: History) -> bool:
-    """For a job that gave up, and has since had some of its failures refunded."""
+def would_go_on(terms: Terms, history: History, failed: Placement | None) -> bool:
+    """For a job that gave up at `failed`, and has since had failures refunded. None says that that one was."""
     if not history.failures:
         return True
     last = history.failures[-1]
+    amount = growth.too_little(terms, failed, last.cause) if failed and last.started else None
+    if amount is not None and not last.made_progress and growth.larger(terms, history, last.cause, amount) is None:
+        return False
     return _refusal(terms, history, last) is None and ladder.place(terms, history, last.ended) is not None
 
 

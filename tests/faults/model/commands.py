@@ -32,7 +32,8 @@ def cancel(trial, is_whole_run):
         with book.transaction():
             if plan:
                 orders.catch_up(book, plan)
-            stopped = orders.cancel_run(book) if is_whole_run else orders.cancel(book, _some(trial, book.jobs()))
+            chosen = None if is_whole_run else _some(trial, book.jobs())
+            stopped = orders.cancel_run(book, plan) if is_whole_run else orders.cancel(book, chosen, plan)
             live = {attempt.key for attempt in book.live_attempts()}
             trial.process.on_commit = partial(trial.watch.cancelled, [job.name for job in stopped], live, bool(plan))
         if stopped and not is_driven(book, book.run()):

@@ -38,7 +38,7 @@ def cancel(jobs: tuple[str, ...], run_name: str | None, state: str | None) -> No
         with book.transaction():
             if plan:
                 orders.catch_up(book, plan)
-            stopped = orders.cancel(book, select_jobs(book, jobs)) if jobs else orders.cancel_run(book)
+            stopped = orders.cancel(book, select_jobs(book, jobs), plan) if jobs else orders.cancel_run(book, plan)
         if stopped:
             _see_it_through(book)
         names = {job.name for job in stopped}
