@@ -12,8 +12,8 @@ from support import wait_until
 
 KILLS = 200
 ROWS = [f"r{number}" for number in range(40)]
-# A second copy of a job finds the directory there, and says so.
-ALONE = 'mkdir "busy-$item" || echo "$MULLIGAN_JOB" >> overlaps; sleep 0.02; rmdir "busy-$item"'
+# A second copy of a job finds the file written, and says so.
+ALONE = '[ ! -s "busy-$item" ] || echo "$MULLIGAN_JOB" >> overlaps; echo > "busy-$item"; sleep 0.02; : > "busy-$item"'
 NOTE = 'echo "$MULLIGAN_JOB" >> "$MULLIGAN_RUN.starts"'
 JOBS = {
     "steady": {"each": ROWS, "run": f"{NOTE}; {ALONE}"},

@@ -135,9 +135,8 @@ class Controller:
         try:
             self._plan = plan_of(self._book)
         except InputError as error:
-            raise InputError(
-                f"{error}\nLive attempts run on. Once that is fixed, run the same command again."
-            ) from None
+            if self._plan:
+                raise InputError(f"{error}\nLive attempts run on. Fix that, and run the same command again.") from None
 
     def _advance(self, updates: Sequence[Update], now: float) -> None:
         if self._interrupts and not self._interrupts_seen and self._is_single_command and self._is_all_local():

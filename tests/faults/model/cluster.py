@@ -29,6 +29,8 @@ class Execution:
     backend_id: str | None = None
 
     def __str__(self):
+        if self.launch is None:
+            return f"an attempt that was never submitted ({self.key})"
         return f"{self.launch.job} attempt {self.launch.env.get('MULLIGAN_ATTEMPT')} ({self.key})"
 
     @property
