@@ -7,7 +7,8 @@ import pytest
 from support import until, wait_until
 
 LINKS, SLOW = 40, 20
-ALL_ARE_BRIEF = "from mulligan.backends.local import lookahead; lookahead._BRIEF = 1e9"  # Even on a busy machine.
+BRIEF = "from mulligan.backends.local import lookahead; lookahead._BRIEF = 1e9"  # Even on a busy machine.
+ALL_ARE_BRIEF = f"{BRIEF}; lookahead._LONGEST_HOLD = 1e9"
 
 
 def write_chain(project, then="true", **keys):
@@ -43,6 +44,15 @@ def test_a_parent_that_exits_0_at_its_time_limit_frees_nothing(project):
     assert project.start("run", "jobs.yaml", patch=ALL_ARE_BRIEF).wait() == 1
     assert ran(project) == list(range(SLOW + 1))
     assert project.status()["counts"] == {"succeeded": SLOW, "failed": 1, "blocked": LINKS - SLOW - 1}
+
+
+def test_behind_a_slow_parent_they_go_back_to_waiting(project):
+    write_chain(project)
+    controller = project.start("run", "jobs.yaml", patch=BRIEF)
+    wait_until(lambda: project.has(f"made.{SLOW}") and "queued" not in project.status()["counts"])
+    project.write("go")
+    assert controller.wait() == 0
+    assert ran(project) == list(range(LINKS))
 
 
 def test_cancelling_one_that_is_held_blocks_those_behind_it_at_once(project):

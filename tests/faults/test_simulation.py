@@ -9,8 +9,8 @@ from faults.model.trial import Trial, sweep
 pytestmark = pytest.mark.timeout(600)  # On a busy machine.
 
 SEEDS = 200
-# Each once broke a promise: an old plan applied over a newer, a cancel undone, hooks mixed up, a needless revival.
-RARE_SEEDS = (390, 833, 1824, 3162, 4986, 5217, 5430, 5598, 6060, 7219, 9876)
+# Each once broke a promise: an old plan applied over a newer, a cancel undone or endless, a wrong refund, and so on.
+RARE_SEEDS = (390, 833, 1824, 3162, 4986, 5217, 5430, 5598, 6060, 7219, 9876, 12557, 15655, 16071)
 SWEPT_SEED = 9  # A short one, with failures and a hook.
 ACTS = {"run --once", "cancel", "retry", "retry --force", "edit", "interrupt", "clock jump"}
 REACHED = {"lease taken from the living", "job held", "refund for outage", "refund for node", "refund for progress"}

@@ -45,14 +45,15 @@ def run(
     if slots is not None and (type(slots) is not int or slots < 1):
         raise InputError(f"slots must be a whole number, 1 or more, but is {slots!r}.")
     source = _source(jobs, name)
-    plan = runs.plan_from(source)
+    beside = os.path.dirname(os.path.abspath(source.file)) if source.file else source.directory
+    directory = os.fspath(state or os.environ.get("MULLIGAN_STATE") or os.path.join(beside, STATE_DIRECTORY))
+    readings, plan = Ledger.readings_in(directory), runs.plan_from(source)
     for warning in plan.warnings:
         _log.warning(warning)
-    directory = state or os.environ.get("MULLIGAN_STATE") or os.path.join(plan.directory, STATE_DIRECTORY)
-    with Ledger.create(os.fspath(directory)) as ledger:
+    with Ledger.create(directory) as ledger:
         if fresh:
             _settle(ledger, source, plan)
-        book, lease = runs.take_run(ledger, source, plan, slots, fresh, _log.warning)
+        book, lease = runs.take_run(ledger, source, plan, readings, slots, fresh, _log.warning)
         with lease:
             ended_before = book.run().ended
             _drive(Controller(book, lease, plan, Mode.ONCE if once else Mode.DRIVE, _Logger()))

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -32,14 +32,19 @@ _CUT_SHORT = (Cause.PREEMPTED, Cause.TIMEOUT)
 
 
 class Board:
-    def __init__(self, book: Book, plan: Plan | None, fleet: Fleet, world: World) -> None:
-        """Without a plan nothing can be decided, so only the attempts that were cancelled are followed."""
+    def __init__(self, book: Book, plan: Plan | None, fleet: Fleet, world: World, known: Container[str] | None) -> None:
+        """Without a plan nothing can be decided, so only the attempts that were cancelled are followed.
+
+        If that is more than were `known` to the backends at the last reading, the rest are left to a later controller.
+        """
         self.book, self.plan, self.fleet, self.world, self.timers = book, plan, fleet, world, Timers()
         self.is_outdated = False
         self.pools = self._remember_pools(plan.pools if plan else {})
         records = sync(book, plan) if plan else []
         nodes = [Node(record, job) for job, record in zip(plan.jobs if plan else (), records, strict=True)]
-        attempts = [attempt for attempt in book.live_attempts() if plan or attempt.stop is Stop.CANCEL]
+        attempts = [
+            a for a in book.live_attempts() if plan or (a.stop is Stop.CANCEL and (known is None or a.key in known))
+        ]
         by_id = {node.record.id: node for node in nodes if node.record.state in LIVE}
         removed = {job_id: Node(book.job_by_id(job_id), None) for job_id in {a.job_id for a in attempts} - by_id.keys()}
         by_id |= removed
@@ -61,6 +66,8 @@ class Board:
             if node.job and self.graph.awaits_an_end(node.job):  # What it followed is being retried.
                 node.record.needs_digest = OUTDATED
                 self.graph.touch(node)
+                if node.attempt and not (node.attempt.started or node.attempt.stop):
+                    self.stop(node.attempt, Stop.REVISE)
 
     @cached_property
     def needs_digests(self) -> NeedsDigests:

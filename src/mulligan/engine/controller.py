@@ -6,7 +6,7 @@ Other commands change the ledger directly and raise the run's revision, which ma
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from enum import Enum, auto
 from math import inf
 
@@ -104,20 +104,20 @@ class Controller:
         self._news.clear()
 
     def _take_over(self) -> None:
-        self._load()
+        self._load(known=None)
         if self._mode is Mode.SETTLE:
             self._lease.release()
         handles = [self._board.handle(node, attempt) for node, attempt in self._board.live_attempts()]
         self._fleet.adopt([*handles, *self._hooks.handles()])
 
-    def _load(self) -> None:
+    def _load(self, known: Container[str] | None) -> None:
         self._revision = self._lease.check()
         run = self._book.run()
-        if run.rereads != self._rereads:
+        if run.rereads != self._rereads and self._plan:
             self._rereads = run.rereads
             self._reread()
         self._state = run.state
-        self._board = board = Board(self._book, self._plan, self._fleet, self._world)
+        self._board = board = Board(self._book, self._plan, self._fleet, self._world, known)
         self._hooks = Hooks(board, self._fleet, self._news)
         lessons = Lessons(board)
         self._brakes = Brakes(board, lessons, self._hooks, self._news)
@@ -135,14 +135,13 @@ class Controller:
         try:
             self._plan = plan_of(self._book)
         except InputError as error:
-            if self._plan:
-                raise InputError(f"{error}\nLive attempts run on. Fix that, and run the same command again.") from None
+            raise InputError(f"{error}\nLive attempts run on. Fix that, and run the same command again.") from None
 
     def _advance(self, updates: Sequence[Update], now: float) -> None:
         if self._interrupts and not self._interrupts_seen and self._is_single_command and self._is_all_local():
             cancel_run(self._book)
         if self._lease.check() != self._revision:
-            self._load()
+            self._load(self._board.live)
         for update in updates:
             if isinstance(update, Notice):
                 self._say(update.text)
@@ -150,7 +149,7 @@ class Controller:
                 (self._hooks if update.key in self._hooks else self._outcomes).observe(update, now)
         if self._board.is_outdated:
             self._save_jobs()
-            self._load()
+            self._load(self._board.live)
         self._brakes.review(now)
         if self._interrupts and not self._interrupts_seen:
             self._stop_local_attempts()

@@ -104,7 +104,7 @@ def retry(
     chosen = [records[name] for name in names if name in records]
     following = [records[name] for name in _dependants(plan, names)] if force else []
     if live := next((job for job in chosen + following if job.state in LIVE), None):
-        raise InputError(f'"{live.name}" is {live.state}. Wait for it, or stop it with `mulligan cancel`.')
+        raise InputError(f'"{live.name}" is {live.state}. Wait for it, or stop that job with `mulligan cancel`.')
     granted = chosen + [job for job in following if job.state in GAVE_UP or job.state is JobState.SUCCEEDED]
     for job in granted:
         if force:

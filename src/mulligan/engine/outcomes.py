@@ -109,7 +109,7 @@ class Outcomes:
             return
         if attempt.started:
             self._hooks.add(HookKind.CLEANUP, node, attempt.number)
-        if attempt.stop in (Stop.CANCEL, Stop.INTERRUPT):
+        if attempt.stop in (Stop.CANCEL, Stop.INTERRUPT) or node.job is None:
             self._note_progress(node, attempt)  # Or it would pass for the next attempt's.
         was_stopped = attempt.stop and evidence.verdict and evidence.verdict.cause is Cause.CANCELLED
         if was_stopped and attempt.stop is not Stop.STALL:
@@ -182,7 +182,7 @@ class Outcomes:
 
     def _note_progress(self, node: Node, attempt: AttemptRecord) -> bool:
         record, before = node.record, node.record.checkpoint
-        if attempt.started and node.job and Lesson.PROGRESS in node.job.entry.learn:
+        if attempt.started and (node.job is None or Lesson.PROGRESS in node.job.entry.learn):
             record.checkpoint = self._board.world.checkpoint(self._book.layout.checkpoint(record))
         return record.checkpoint not in (0, before)
 

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
@@ -59,9 +59,15 @@ def orphans(ledger: Ledger, source: Source, name: str) -> list[Book]:
 
 
 def take_run(
-    ledger: Ledger, source: Source, plan: Plan, slots: int | None, fresh: bool, say: Callable[[str], None]
+    ledger: Ledger,
+    source: Source,
+    plan: Plan,
+    readings: Mapping[int, int],
+    slots: int | None,
+    fresh: bool,
+    say: Callable[[str], None],
 ) -> tuple[Book, Lease]:
-    """Continue the run that this source belongs to, or start one."""
+    """Continue the run that this source belongs to, or start one. `readings` are from before the plan was read."""
     with ledger.transaction():
         last = find_run(ledger, source, plan.name)
         if last and fresh:
@@ -71,6 +77,7 @@ def take_run(
         return _with_snapshots(ledger, *started, plan)
     assert last
     book, earlier = ledger.book(last), source_of(last, ledger.directory).directory
+    book.rereads_seen = readings.get(book.id, 0)
     if source.table and earlier != source.directory:
         say(f"This continues the run that was started in {earlier}. For one of its own, add --name.")
     return book, continue_run(book, source, plan, slots, say)

@@ -45,6 +45,14 @@ class Ledger:
         except OSError:
             return False
 
+    @classmethod
+    def readings_in(cls, directory: str) -> dict[int, int]:
+        """How often each run's jobs have been read again. A plan that is read after this is at least that new."""
+        if not cls.exists_in(directory):
+            return {}
+        with cls(directory) as ledger:
+            return dict(ledger._database.rows("SELECT id, rereads FROM runs WHERE rereads"))
+
     @staticmethod
     def make_room_in(directory: str) -> None:
         """Even on a full disk, the ledger can then record a `cancel` or a `clean`."""

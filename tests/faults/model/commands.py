@@ -18,11 +18,11 @@ _TICKS = {Mode.DRIVE: 25.0, Mode.ONCE: 3.0, Mode.SETTLE: 3.0}  # Really 0.1 s, w
 
 
 def run(trial, mode):
-    source = trial.project.source
+    source, readings = trial.project.source, Ledger.readings_in(trial.project.state)
     plan = runs.plan_from(source)
     with Ledger.create(trial.project.state) as ledger:
         with trial.watch.taking_over():
-            book, lease = runs.take_run(ledger, source, plan, None, False, _ignore)
+            book, lease = runs.take_run(ledger, source, plan, readings, None, False, _ignore)
         _drive(trial, book, lease, plan, mode)
 
 

@@ -215,6 +215,7 @@ class LocalBackend:
             "need": (0, 0) if handle.is_hook else self._need(handle.resources),
             "retry": launch.is_retry,
             "after": launch.after,
+            "held_until": self._lookahead.held_until(),
         }
 
     @cached_property

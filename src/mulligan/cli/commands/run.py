@@ -8,11 +8,8 @@ from mulligan.cli.driving import Style, drive_jobs, settle
 from mulligan.cli.finding import state_for
 from mulligan.cli.terminal import say
 from mulligan.engine import runs
-from mulligan.ledger.book import Book
-from mulligan.ledger.lease import Lease
 from mulligan.ledger.store import Ledger
 from mulligan.model.errors import InputError
-from mulligan.model.jobs import Plan, Source
 from mulligan.model.states import RunState
 
 
@@ -39,26 +36,24 @@ def run(
     source, style = options.source_from(**work), Style(once, quiet, as_json, stream)
     if stream and not source.is_single_command:
         raise InputError("--stream is for a single command. To watch a job, use `mulligan logs JOB --follow`.")
+    state = state_for(source, state)
+    readings = {} if source.is_single_command else Ledger.readings_in(state)
     plan = runs.plan_from(source)
     for warning in plan.warnings:
         say(warning)
     if all(pool.backend != "local" for pool in plan.pools.values()):
         dismiss_the_spare()
-    with Ledger.create(state_for(source, state)) as ledger:
+    with Ledger.create(state) as ledger:
         if source.is_single_command:
             from mulligan.cli.single.driving import run_command
 
             raise SystemExit(run_command(ledger, source, plan, style, fresh))
-        book, lease = _take_run(ledger, source, plan, slots, fresh)
+        if fresh and (last := runs.find_run(ledger, source, plan.name)) and last.state is RunState.RUNNING:
+            settle(ledger.book(last), plan)
+        book, lease = runs.take_run(ledger, source, plan, readings, slots, fresh, say)
         ended_before = book.run().ended
         status = drive_jobs(ledger, book, lease, plan, style)
         if ended_before and ended_before == book.run().ended and not quiet:
             way_on = "`mulligan retry` runs what gave up, and --fresh" if status else "--fresh"
             say("", f'"{plan.name}" had already finished, so nothing was run. {way_on} starts a new run.')
     raise SystemExit(status)
-
-
-def _take_run(ledger: Ledger, source: Source, plan: Plan, slots: int | None, fresh: bool) -> tuple[Book, Lease]:
-    if fresh and (last := runs.find_run(ledger, source, plan.name)) and last.state is RunState.RUNNING:
-        settle(ledger.book(last), plan)
-    return runs.take_run(ledger, source, plan, slots, fresh, say)

@@ -30,6 +30,9 @@ class Followers(Generic[Held]):
         else:
             yield key, launch
 
+    def held(self) -> list[tuple[str, Held]]:
+        return [(key, launch) for key, (launch, _) in self._held.items()]
+
     def settle(self, key: str, has_succeeded: bool) -> Iterator[tuple[str, Held | None]]:
         if key not in self._unended:
             return

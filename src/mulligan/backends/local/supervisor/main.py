@@ -162,6 +162,7 @@ class Supervisor:
     def _look(self) -> None:
         if time.monotonic() >= self._next_housekeeping:
             self._next_housekeeping = time.monotonic() + _HOUSEKEEPING
+            self._cancel([key for key, (launch, _) in self._followers.held() if launch["held_until"] < time.time()])
             # From controllers that cannot reach the socket, such as those on other hosts.
             with suppress(OSError), open(os.open(STOP_REQUESTS, os.O_RDONLY, dir_fd=self._directory)) as requests:
                 self._cancel(requests.read().split())
