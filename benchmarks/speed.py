@@ -92,8 +92,8 @@ def row(title, results, with_memory=False):
 def beside_the_peers(rounds):
     print("| Seconds |", " | ".join(commands(2)), "|\n" + "|---" * 6 + "|")
     row("2,000 jobs on two slots", race(files(2000), commands(2), rounds))
-    row("A chain of 200", race(files(200, is_chain=True), commands(1), rounds))
-    row("One job", race(files(1), commands(1), 3 * rounds))
+    row("A chain of 200", race(files(200, is_chain=True), commands(1), 3 * rounds))
+    row("One job", race(files(1), commands(1), 7 * rounds))
     row("`--help`", race({}, {tool: [argv[0], "--help"] for tool, argv in commands(1).items()}, 3 * rounds))
     check = [MULLIGAN, "check", "jobs.yaml"]
     planners = {"mulligan": check, "make": ["make", "-rn"], "doit": ["doit", "list", "--all", "--status"]}
