@@ -109,10 +109,12 @@ def at_scale(rounds):
         directory = prepared(files(count))
         print(f"| Running {count:,} jobs | {cell([measure(commands(2)['mulligan'], directory, 3600)], True)} |")
     look_at(directory, "Then", rounds)
-    failing_once = "jobs: {flaky: {run: 'test $MULLIGAN_ATTEMPT = 2'}, "
-    Path(directory, "jobs.yaml").write_text(files(1)["jobs.yaml"].replace("jobs: {", failing_once))
-    measure(commands(2)["mulligan"], directory)
-    look_at(directory, "With a failure to learn from,", rounds)
+    flaky = "jobs: {flaky: {run: 'test $MULLIGAN_ATTEMPT = 2 && sleep 600', retry: {backoff: 0s}}, "
+    Path(directory, "jobs.yaml").write_text(files(1)["jobs.yaml"].replace("jobs: {", flaky))
+    for _ in range(3):
+        measure([MULLIGAN, "run", "jobs.yaml", "--once"], directory)
+    look_at(directory, "With a retry running,", rounds)
+    measure([MULLIGAN, "cancel"], directory)
 
 
 def look_at(directory, title, rounds):

@@ -14,11 +14,13 @@ from mulligan.engine.graph import Node
 from mulligan.ledger.records import AttemptRecord
 from mulligan.model.decisions import History, Placement
 from mulligan.model.learning import Candidate, Refund, Sighting
+from mulligan.model.states import GAVE_UP, JobState
 
 if TYPE_CHECKING:
     from mulligan.policy.learning.experience import Experience
     from mulligan.policy.learning.siblings import Siblings
 
+_FINAL = GAVE_UP | {JobState.SUCCEEDED}
 _RUNS_REMEMBERED = 5
 _SIGHTINGS_A_PLACEMENT_LASTS = 16
 
@@ -36,7 +38,8 @@ class Lessons:
         self.deadline = deadlines.moment(plan.deadline, self._started) if plan and plan.deadline else inf
         self._time_after = deadlines.time_after(plan) if plan and plan.deadline else {}
         self._has_auto = bool(plan) and any(node.job and node.job.entry.has_auto_memory for node in board.graph.nodes)
-        if plan and (plan.deadline or plan.max_cost or self._has_auto or board.book.has_failures()):
+        has_work = any(count for state, count in board.graph.counts.items() if state not in _FINAL)
+        if plan and has_work and (plan.deadline or plan.max_cost or self._has_auto or board.book.has_failures()):
             self._wake()
 
     def place(self, node: Node, terms: policy.Terms, history: History, now: float) -> Placement | None:

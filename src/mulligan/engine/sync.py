@@ -22,7 +22,7 @@ def sync(book: Book, plan: Plan) -> list[JobRecord]:
         if record is None:
             record = JobRecord(0, book.id, job.name, job.table, digest, needs.of(job), job.resources)
             added.append(record)
-        else:
+        elif not _is_settled(record, job, digest, needs.of(job)):
             before = replace(record)
             _apply_edits(book, record, job, digest, needs.of(job))
             if record != before:
@@ -52,6 +52,12 @@ def release_held(records: Iterable[JobRecord], tables: Collection[str | None]) -
 
 def mark_stale(book: Book, plan: Plan, records: Sequence[JobRecord]) -> None:
     book.save_jobs(list(_newly_stale_or_fresh(plan, records, command_digests(plan), NeedsDigests(plan))))
+
+
+def _is_settled(record: JobRecord, job: Job, digest: int, needs_digest: int) -> bool:
+    """As nearly all are."""
+    is_same = record.digest == digest and record.needs_digest == needs_digest and record.requested == job.resources
+    return is_same and record.table_name == job.table and not record.removed
 
 
 def _apply_edits(book: Book, record: JobRecord, job: Job, digest: int, needs_digest: int) -> None:

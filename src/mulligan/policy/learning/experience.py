@@ -53,7 +53,6 @@ class Experience:
             self._lifetimes[it.pool].saw(it)
             if siblings := self.siblings.get(it.entry):
                 siblings.saw(it)
-                siblings.has_progressed |= it.refund is Refund.PROGRESS
         refunds = [(failure, Refund.OUTAGE) for failure in self.outages.saw(it)] if Lesson.OUTAGES in learn else []
         if Lesson.BAD_NODES in learn and not refunds:
             refunds = [(failure, Refund.NODE) for failure in self.nodes.saw(it)]

@@ -56,8 +56,9 @@ class Nodes:
             del self._suspects[place]
             self._banned.pop(place, None)
         blamed = []
-        for earlier in self._failed_on.pop(it.job, {}).keys() & self._suspects.keys():
-            self._suspects[earlier].cured.add(it.job)
+        for earlier in self._failed_on.pop(it.job, ()):
+            if earlier in self._suspects:
+                self._suspects[earlier].cured.add(it.job)
         for other, suspect in self._suspects.items():
             if not suspect.bans and (len(suspect.cured) >= _CURED_ELSEWHERE or self._stands_out(other, suspect, it)):
                 blamed += self._ban(other, suspect, it.ended)

@@ -67,8 +67,7 @@ class Outages:
             return []
         if self.current and it.ended - self.current.began > _LONGEST:
             self.current, self._has_given_up = None, True
-        is_silent_victim = it.cause is Cause.UNKNOWN and (not self.current or it.ran < self.current.patience)
-        if it.cause is not Cause.TRANSIENT and not is_silent_victim:
+        if it.cause is None or not self._may_be_a_victim(it):
             self._got_through(it, it.started)
             return []
         if not self.current:
@@ -86,6 +85,10 @@ class Outages:
         outage = self.current
         return min(map(outage.outlasted_at, running), default=inf) if outage else inf
 
+    def _may_be_a_victim(self, it: Sighting) -> bool:
+        is_silent_victim = it.cause is Cause.UNKNOWN and (not self.current or it.ran < self.current.patience)
+        return it.cause is Cause.TRANSIENT or is_silent_victim
+
     def _conclude_from(self, it: Sighting, now: float) -> None:
         if not (self.current and self.current.outlasted_at(it) < now):
             return
@@ -99,7 +102,9 @@ class Outages:
         self._last_good_start[it.entry] = max(started, self._last_good_start.get(it.entry, 0))
         self._has_given_up &= it.cause is not None
         self._conclude_from(it, now=inf)
-        if any(failure.entry == it.entry and (failure.started or 0) < started for failure in self._recent):
+        if self._recent and any(
+            failure.entry == it.entry and (failure.started or 0) < started for failure in self._recent
+        ):
             self._recent = []
 
     def _suspect(self, it: Sighting) -> list[Sighting]:

@@ -1,12 +1,13 @@
 """What the rows of one table have needed, and so what the next should ask for."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable
 from math import ceil, floor, log2, sqrt
 from statistics import fmean
 from typing import TypeVar, cast
 
 from mulligan.model.causes import Cause
-from mulligan.model.learning import Sighting
+from mulligan.model.learning import Refund, Sighting
 from mulligan.model.pools import Price
 from mulligan.model.resources import Resources
 from mulligan.model.units import HOUR, MIB
@@ -29,15 +30,15 @@ class _Needs:
     """By row: what it needed, or what proved too little."""
 
     def __init__(self) -> None:
-        self.known: dict[int, float] = {}
-        self.exceeded: dict[int, float] = {}
+        self.known, self.exceeded = OrderedDict[int, float](), OrderedDict[int, float]()
 
     def note(self, job: int, amount: float, is_known: bool) -> None:
-        amount = max(amount, self.exceeded.pop(job, 0))
+        if job in self.exceeded:
+            amount = max(amount, self.exceeded.pop(job))
         rows = self.known if is_known else self.exceeded
         rows[job] = amount
         if len(rows) > _MOST_REMEMBERED:
-            del rows[next(iter(rows))]
+            rows.popitem(last=False)
 
     def count_above(self, amount: float) -> int:
         return sum(need > amount for need in self.known.values()) + sum(n >= amount for n in self.exceeded.values())
@@ -75,15 +76,22 @@ class Siblings:
 
     def saw(self, it: Sighting) -> None:
         self._refits.count()
+        if it.cause is None:
+            if need := self._memory_needed(it):
+                self._memory.note(it.job, need, is_known=True)
+            self._time.note(it.job, it.ran / self._scale(it.asked, "time"), is_known=True)
+        else:
+            self._saw_failure(it)
+
+    def _saw_failure(self, it: Sighting) -> None:
+        self.has_progressed |= it.refund is Refund.PROGRESS
         if it.cause is Cause.MEMORY and (given := self._memory_given(it)):
             self._memory.note(it.job, given, is_known=False)
             self._killed.add(it.job)
-        elif it.cause is None and (need := self._memory_needed(it)):
-            self._memory.note(it.job, need, is_known=True)
         if it.cause is Cause.TIMEOUT:
             self._timed_out.add(it.job)
-        if it.cause in (None, Cause.TIMEOUT, Cause.PREEMPTED):
-            self._time.note(it.job, it.ran / self._scale(it.asked, "time"), is_known=it.cause is None)
+        if it.cause in (Cause.TIMEOUT, Cause.PREEMPTED):
+            self._time.note(it.job, it.ran / self._scale(it.asked, "time"), is_known=False)
         if it.cause in (Cause.MEMORY, Cause.TIMEOUT) and len(self._killed) + len(self._timed_out) < 4 * _AGREEMENT:
             self._answers.clear()
 
@@ -124,6 +132,8 @@ class Siblings:
         return self._cached("usual", lambda: fmean(self._time.known.values())) * self._scale(asked, "time")
 
     def _scale(self, asked: Resources, dimension: str) -> float:
+        if not self.do_requests_differ:
+            return 1
         own, most = asked.get(dimension), self._most.get(dimension)
         return own / most if own and most else 1
 
