@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Each of the many test processes would compile everything again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-local test-quick test-sdks test-slurm test-kubernetes lint benchmark
+.PHONY: setup demo test test-local test-quick test-sdks test-docker test-slurm test-kubernetes lint benchmark
 
 setup: .venv/installed
 
@@ -16,16 +16,19 @@ setup: .venv/installed
 demo: setup
 	@$(BIN)/python examples/demo/demo.py
 
-test: test-local test-slurm test-kubernetes
+test: test-local test-docker test-slurm test-kubernetes
 
 test-local: setup test-sdks
-	$(BIN)/pytest --numprocesses 4 --dist worksteal -m 'not (slurm or kubernetes)'
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m 'not (docker or slurm or kubernetes)'
 
 test-quick: setup
-	$(BIN)/pytest --numprocesses 4 --dist worksteal -m 'not (slurm or kubernetes or slow or browser)'
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m 'not (docker or slurm or kubernetes or slow or browser)'
 
 test-sdks:
 	$(MAKE) -C tests/sdks PYTHON=$(PYTHON)
+
+test-docker: setup
+	$(BIN)/pytest tests/backends -m docker
 
 test-slurm: setup
 	$(BIN)/pytest --numprocesses 5 --maxschedchunk 1 -m slurm

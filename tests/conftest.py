@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 pytest.register_assert_rewrite("support")
@@ -14,6 +16,13 @@ def project(tmp_path):
     project = Project(directory)
     yield project
     project.close()
+
+
+def pytest_configure():
+    """`nohup` and `&` have some signals ignored. The commands under test would inherit that, but not a handler."""
+    for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler if number is signal.SIGINT else lambda *_: None)
 
 
 def pytest_collection_modifyitems(items):

@@ -58,6 +58,7 @@ class Project:
         self.path = path
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("MULLIGAN")}
         self.env[_MARK] = str(path)
+        self.env |= dict.fromkeys(["DOCKER_HOST", "CONTAINER_HOST"], "unix:///dev/null")  # Never the machine's own.
         # Without bytecode, compiling would double the cost of each call.
         for name in "PYTHONDONTWRITEBYTECODE", "NO_COLOR", "COLUMNS":
             self.env.pop(name, None)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from mulligan.backends.protocol import Handle, Launch, Written
 from mulligan.backends.registry import backend_class
 from mulligan.engine.board import Board
+from mulligan.engine.digests import digest
 from mulligan.engine.graph import Node
 from mulligan.engine.snapshots import shelf_of
 from mulligan.ledger.records import AttemptRecord
@@ -64,13 +65,14 @@ def attempt_launch(
     launch = _launch(facts, board.handle(node, attempt), board.plan.directory)
     is_awaited = board.pools[attempt.pool].submit_ahead and board.graph.is_needed(node)
     launch = replace(launch, avoid=avoid, after=after, is_awaited=is_awaited)
-    return _staged(_in_bundle(launch, board, node) if facts.job.entry.bundle else launch)
+    launch = _in_bundle(launch, board, node) if facts.job.entry.bundle else launch
+    return _staged(_contained(launch, board.book.state_directory))
 
 
 def first_launch(plan: Plan, job: Job, pool: Pool, size: Resources) -> Launch:
     """As it would be, with capitals for what only a real run has, and without its bundle."""
     facts = _Facts(plan.name, job, size, "/STATE/CHECKPOINT", 1, pool.name)
-    return _staged(_launch(facts, Handle("KEY", pool, size, "/STATE/LOG"), plan.directory))
+    return _staged(_contained(_launch(facts, Handle("KEY", pool, size, "/STATE/LOG"), plan.directory), "/STATE"))
 
 
 def _launch(facts: _Facts, handle: Handle, directory: str) -> Launch:
@@ -123,6 +125,29 @@ def _staged(launch: Launch) -> Launch:
 
     order = Order(launch.staging, _staging_root(launch.checkpoint or "", launch.handle), launch.outputs, launch.command)
     return replace(launch, command=order.argv(), staging=NO_STAGING)
+
+
+def _contained(launch: Launch, state_directory: str) -> Launch:
+    """A backend with a container engine sees another command, and an `image` only if that command runs it."""
+    pool = launch.handle.pool
+    if not (launch.image and (find_engine := backend_class(pool.backend).schema.container_engine)):
+        return launch
+    if not (engine := find_engine(pool)):
+        return replace(launch, image=None)
+    from mulligan.containers.orders import Order, divided
+
+    env, variables = divided(launch.env)
+    script = launch.written.script if launch.written else None
+    order = Order(
+        engine,
+        f"mulligan-{digest(os.uname().nodename, launch.checkpoint) % 2**64:016x}",
+        launch.image,
+        launch.command,
+        variables=variables,
+        folders=tuple(filter(None, [launch.directory, state_directory, script and os.path.dirname(script)])),
+        memory=launch.handle.resources.memory,
+    )
+    return replace(launch, command=order.argv(), env=env)
 
 
 def _in_bundle(launch: Launch, board: Board, node: Node) -> Launch:

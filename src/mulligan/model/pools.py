@@ -59,12 +59,21 @@ class OwnStaging(Struct, frozen=True):
     root: Callable[[str | None], str]  # Where a command finds the files, given its image.
 
 
+class ContainerEngine(Struct, frozen=True):
+    """A program with Docker's command line, through which `mulligan.containers` runs images."""
+
+    program: str
+    options: tuple[str, ...]
+    grace: float
+
+
 class BackendSchema(Struct, frozen=True):
     """What a jobs file may say to one backend."""
 
     pool_keys: Mapping[str, Converter] = {}
     job_keys: Mapping[str, Converter] = {}
     runs_images: bool = False
+    container_engine: Callable[[Pool], ContainerEngine | None] | None = None  # Or finds a program that does.
     submits_ahead: bool = False
     shares_a_disk: bool = False  # So its log and checkpoint can be watched, and it can be sent a warning.
     own_staging: OwnStaging | None = None

@@ -28,6 +28,7 @@ from mulligan.spec.tables.columns import spellings
 from mulligan.spec.wording import listed, quoted
 
 _MOST_WARNINGS = 20
+_NO_CONTAINERS = '"image" has no effect, since no pool in the ladder runs containers. A local one needs Docker running.'
 
 
 def load_plan(source: Source, backends: Mapping[str, BackendSchema]) -> Plan:
@@ -158,8 +159,7 @@ class _Planner:
             raise node.error(f'job {quoted(name)} must say where it runs. Give it a "pool" or a "ladder" of: {pools}.')
         image = self._source.image or settings.image
         if image and not self._pools.runs_images(ladder):
-            message = '"image" has no effect here, since no backend in the ladder runs containers.'
-            self._warnings.append(settings.written.get("image", Node(image, "--image")).warning(message))
+            self._warnings.append(settings.written.get("image", Node(image, "--image")).warning(_NO_CONTAINERS))
         self._require_a_shared_disk(settings, ladder)
         return Entry(
             name=name,

@@ -48,7 +48,10 @@ class Pools:
         return tuple(map(self._step, node.items()))
 
     def runs_images(self, ladder: Ladder) -> bool:
-        return any(self.backends[step.pool.backend].runs_images for step in ladder)
+        schemas = [(self.backends[step.pool.backend], step.pool) for step in ladder]
+        return any(it.runs_images for it, _ in schemas) or any(
+            it.container_engine and it.container_engine(pool) for it, pool in schemas
+        )
 
     def needs_command(self, ladder: Ladder) -> bool:
         return any(self.backends[step.pool.backend].needs_command for step in ladder)

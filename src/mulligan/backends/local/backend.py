@@ -13,6 +13,7 @@ from mulligan.backends.claims import claim_never_started
 from mulligan.backends.local import machine
 from mulligan.backends.local.link import Link
 from mulligan.backends.local.lookahead import Lookahead
+from mulligan.backends.local.schema import SCHEMA, grace
 from mulligan.backends.local.starting import dismiss_the_spare
 from mulligan.backends.local.supervisor.room import Need, Room
 from mulligan.backends.local.verdicts import evidence_of
@@ -23,14 +24,13 @@ from mulligan.model.errors import StateError
 from mulligan.model.evidence import Evidence, Verdict
 from mulligan.model.pools import BackendSchema, Pool
 from mulligan.model.resources import Resources
-from mulligan.model.units import parse_duration
 
-_GRACE = 10.0
 _MOST_QUEUED = 5000
 _POLL_WITHOUT_A_SOCKET = 0.05
 _POLL_FOR_EACH_SUPPLIED, _WELL_SUPPLIED, _LULL = 0.0003, 8, 0.1
 _JOURNAL_LAG_FROM_ELSEWHERE = 120.0  # NFS may show another host's claim long before its journal.
 _PATIENCE = 5.0
+_TO_REMOVE_A_CONTAINER = 30.0
 os.umask(_UMASK := os.umask(0o077))  # The only way to read it.
 
 
@@ -54,12 +54,8 @@ class _Live(Struct):
         return self.last_event in (None, "accepted") and (self.link is None or self.link.is_here)
 
 
-def _duration(value: Any) -> float:
-    return parse_duration(str(value))
-
-
 class LocalBackend:
-    schema: ClassVar[BackendSchema] = BackendSchema(pool_keys={"grace": _duration}, shares_a_disk=True)
+    schema: ClassVar[BackendSchema] = SCHEMA
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -208,10 +204,12 @@ class LocalBackend:
             "stdin": launch.stdin_file or (os.devnull if handle.is_hook else None),
             "outputs": launch.outputs,
             "checkpoint": launch.checkpoint,
-            "memory": handle.resources.memory,
+            # A container is not among the attempt's processes. Its engine keeps its limit.
+            "is_measured": not launch.image,
+            "memory": None if launch.image else handle.resources.memory,
             "time": handle.resources.time,
             "warning": launch.warning,
-            "grace": handle.pool.settings.get("grace", _GRACE),
+            "grace": grace(handle.pool) + _TO_REMOVE_A_CONTAINER * bool(launch.image),
             "need": (0, 0) if handle.is_hook else self._need(handle.resources),
             "retry": launch.is_retry,
             "after": launch.after,

@@ -1,0 +1,50 @@
+"""What a jobs file may say to a local pool."""
+
+from typing import Any
+
+from mulligan.model.pools import BackendSchema, ContainerEngine, Pool
+from mulligan.model.units import parse_duration
+
+_GRACE = 10.0
+_CONTAINERS = ("auto", "docker", "podman", "off")
+
+
+def grace(pool: Pool) -> float:
+    return float(pool.settings.get("grace", _GRACE))
+
+
+def _container_engine(pool: Pool) -> ContainerEngine | None:
+    from mulligan.containers.programs import chosen
+
+    program = chosen(pool.settings.get("containers", "auto"))
+    options = tuple(pool.settings.get("container_options", ()))
+    return ContainerEngine(program, options, grace(pool)) if program else None
+
+
+def _containers(value: Any) -> str:
+    if value not in _CONTAINERS:
+        raise ValueError(f"write one of {', '.join(_CONTAINERS)}.")
+    return str(value)
+
+
+def _words(value: Any) -> list[str]:
+    from shlex import split
+
+    try:
+        words = split(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("a quote is not closed. Close it, or write a list of words.") from None
+    if not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
+        raise ValueError("write options of `docker run`, like [--gpus, all].")
+    return words
+
+
+SCHEMA = BackendSchema(
+    pool_keys={
+        "grace": lambda value: parse_duration(str(value)),
+        "containers": _containers,
+        "container_options": _words,
+    },
+    container_engine=_container_engine,
+    shares_a_disk=True,
+)

@@ -1,0 +1,1 @@
+"""Running a command in its `image` on this machine, through Docker's command line or Podman's."""

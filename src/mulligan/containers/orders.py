@@ -1,0 +1,35 @@
+"""What the engine tells the process that looks after a container."""
+
+import json
+import re
+import sys
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import Struct
+
+from mulligan.model.pools import ContainerEngine
+
+_READ_ON_THE_HOST = re.compile(r"(HOME|PATH|TMPDIR|(DOCKER|CONTAINERS?|XDG|LD)_.*|PYTHON.*)")
+
+
+class Order(Struct, frozen=True):
+    engine: ContainerEngine
+    name: str  # The same for all of a job's attempts, so that no two can run at once.
+    image: str
+    command: str | tuple[str, ...]
+    variables: tuple[str, ...]  # As `--env` takes them.
+    folders: tuple[str, ...]
+    memory: int | None
+
+    def argv(self) -> tuple[str, ...]:
+        return sys.executable, "-P", "-m", "mulligan.containers", json.dumps(msgspec.to_builtins(self))
+
+
+def divided(env: Mapping[str, str]) -> tuple[dict[str, str], tuple[str, ...]]:
+    """The attempt's environment and the order's variables.
+
+    Anyone can read a command line, so values go there only if they would change how the engine's client runs.
+    """
+    inherited = {name: value for name, value in env.items() if not _READ_ON_THE_HOST.fullmatch(name)}
+    return inherited, tuple(name if name in inherited else f"{name}={value}" for name, value in env.items())

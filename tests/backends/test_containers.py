@@ -1,0 +1,166 @@
+"""`image` on the local backend, with a real Docker engine."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support import lab_directory, lab_is_unavailable, until, wait_until
+
+SCRIPT = Path(__file__).parent.parent / "labs/docker-lab"
+IMAGE = "lab/busybox"
+with_docker = pytest.mark.docker
+
+
+def _lab(*args):
+    done = subprocess.run([SCRIPT, *args], capture_output=True, text=True)
+    if done.returncode:
+        lab_is_unavailable(f"the Docker lab cannot start here: {done.stderr.strip()[-2000:]}")
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def docker_lab():
+    if os.geteuid() or not shutil.which("apt-get"):
+        lab_is_unavailable("the Docker lab needs root on Debian")
+    _lab("install")
+    with lab_directory(SCRIPT, "docker-") as directory:
+        _lab("up", directory)
+        yield dict(word.split("=", 1) for word in shlex.split(_lab("env", directory)) if word != "export")
+
+
+@pytest.fixture
+def containers(docker_lab, project):
+    """Lists them. None may be left."""
+    project.env |= docker_lab
+
+    def containers():
+        return subprocess.check_output(["docker", "ps", "--all", "--quiet"], env=project.env, text=True).split()
+
+    yield containers
+    assert not containers()
+
+
+@with_docker
+def test_dsub_tasks_run_in_their_image(project, containers):
+    project.write("in.txt", "input\n")
+    project.write("tasks.tsv", '--env WORD\t--input IN\t--output OUT\n$(a) "b",c\tin.txt\tout/1.txt\n')
+    project.env["SECRET"] = "of the host"
+    command = 'cat /etc/motd "$IN" > "$OUT"; echo "$WORD" "${SECRET:-unset}" $(ls) >> "$OUT"'
+    done = project("run", "--image", IMAGE, "--tasks", "tasks.tsv", "--command", command)
+    assert project.lines("out/1.txt") == ["in the image", "input", '$(a) "b",c unset']
+    assert "warning" not in done.stderr
+
+
+@with_docker
+def test_every_kind_of_command_sees_the_project_and_its_checkpoint(project, containers):
+    project.write('a,"b"/script.sh', "#!/bin/sh\ncat /etc/motd > script\n")
+    again = 'test -e "$MULLIGAN_CHECKPOINT/x" || { touch "$MULLIGAN_CHECKPOINT/x"; exit 1; }; cat /etc/motd > again'
+    jobs = {
+        "list": {"run": ["cp", "/etc/motd", "list"], "workdir": 'a,"b"'},
+        "script": {"script": 'a,"b"/script.sh'},
+        "again": {"run": again, "retry": {"backoff": "0s"}},
+        "bundled": {"run": f'test -e jobs.yaml; cp /etc/motd "{project.path}/bundled"', "bundle": True},
+    }
+    project.jobs(jobs, defaults={"image": IMAGE})
+    project("run", "jobs.yaml")
+    assert {project.lines(name)[0] for name in ('a,"b"/list', "script", "again", "bundled")} == {"in the image"}
+    assert project.history("again", "exit_code") == [1, 0]
+
+
+@with_docker
+def test_a_single_command_keeps_its_streams_status_and_options(project, containers):
+    options = "container_options=--user 7 --env 'MORE=a b'"
+    command = 'cat; id -u; echo "$MORE" >&2; exit 9'
+    flags = ["--image", IMAGE, "--set", options, "--retries", "0"]
+    done = project("run", *flags, "--", "sh", "-c", command, input="piped\n", expect=9)
+    assert done.stdout == "piped\n7\n"
+    assert "a b\n" in done.stderr
+
+
+@with_docker
+def test_variables_reach_the_container_and_leave_its_engine_alone(project, containers):
+    env = {"DOCKER_HOST": "nonsense", "PYTHONHOME": "/absent", "TOKEN": "two\nlines"}
+    run = f'echo "$DOCKER_HOST $PYTHONHOME $TOKEN" > seen; {until("go")}'
+    project.jobs({"job": {"run": run, "image": IMAGE, "env": env}})
+    running = project.start("run", "jobs.yaml")
+    wait_until(lambda: project.lines("seen") == ["nonsense /absent two", "lines"])
+    lookers = [" ".join(it.cmdline()) for it in project.processes() if IMAGE in " ".join(it.cmdline())]
+    assert [("TOKEN" in line, "lines" in line) for line in lookers] == [(True, False)] * 2
+    project.write("go")
+    running.communicate()
+
+
+@with_docker
+def test_memory_is_the_containers_and_grows_even_if_the_kill_is_hidden(project, containers):
+    job = {"run": "dd if=/dev/zero of=/dev/null bs=24M count=1 || true; sleep 0.3", "resources": {"memory": "16M"}}
+    project.jobs({"job": job}, defaults={"image": IMAGE})
+    project("run", "jobs.yaml")
+    assert project.history("job", "cause") == ["memory", None]
+    assert project.sizes("job", "memory") == [16 << 20, 32 << 20]
+    assert project.history("job", "peak_memory") == [None, None]
+
+
+@with_docker
+def test_a_container_is_gone_once_it_is_cancelled_or_out_of_time(project, containers):
+    jobs = {
+        "polite": {"run": f"trap 'echo told >> told' TERM; touch polite; {until('told')}; sleep 0.3"},
+        "deaf": {"run": f"trap '' TERM; touch deaf; {until('never')}"},
+        "slow": {"run": until("never"), "resources": {"time": "2s"}, "retry": 0},
+    }
+    project.jobs(jobs, defaults={"image": IMAGE}, pools={"here": {"grace": "1s"}})
+    running = project.start("run", "jobs.yaml", "-j", "3")
+    wait_until(lambda: project.has("polite") and project.has("deaf"))
+    project("cancel", "polite", "deaf")
+    running.communicate()
+    assert project.lines("told") == ["told"]
+    assert [project.history(name, "cause") for name in jobs] == [["cancelled"], ["cancelled"], ["timeout"]]
+
+
+@with_docker
+def test_a_container_that_outlives_its_attempt_is_removed_before_the_next(project, containers):
+    run = f"touch started.$MULLIGAN_ATTEMPT; {until('go')}; echo $MULLIGAN_ATTEMPT >> finished"
+    project.jobs({"job": {"run": run, "image": IMAGE}})
+    project.start("run", "jobs.yaml")
+    wait_until(lambda: project.has("started.1"))
+    project.close()
+    [survivor] = containers()
+    running = project.start("run", "jobs.yaml")
+    wait_until(lambda: project.has("started.2"))
+    assert survivor not in containers()
+    project.write("go")
+    running.communicate()
+    assert project.lines("finished") == ["2"]
+
+
+@with_docker
+def test_a_mistake_is_config(project, containers):
+    jobs = {"image": {"run": "true", "image": "Not An Image"}, "program": {"run": ["absent"], "image": IMAGE}}
+    project.jobs(jobs, defaults={"retry": 0})
+    project("run", "jobs.yaml", expect=1)
+    assert [project.history(name, "cause") for name in jobs] == [["config"], ["config"]]
+
+
+def test_without_an_engine_it_warns_and_runs_on_the_host(project):
+    done = project("run", "--image", IMAGE, "--", "touch", "ran")
+    assert "needs Docker running" in done.stderr
+    assert project.has("ran")
+
+
+def test_an_engine_that_is_named_is_never_done_without(project):
+    flags = ["--image", IMAGE, "--set", "containers=docker", "--retries", "0"]
+    assert project("run", *flags, "--", "touch", "ran", expect=None).returncode
+    assert not project.has("ran")
+    [request] = json.loads(project("check", *flags, "--show-requests", "--json", "--", "true").stdout)["requests"]
+    assert IMAGE in str(request)
+
+
+@pytest.mark.parametrize(
+    ("setting", "advice"), [("containers=lxc", "one of auto, docker"), ("container_options=-e 'A", "Close it")]
+)
+def test_a_bad_setting_says_what_to_write(project, setting, advice):
+    assert advice in project("run", "--set", setting, "--", "true", expect=2).stderr
