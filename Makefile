@@ -25,7 +25,7 @@ test-quick: setup
 	$(BIN)/pytest --numprocesses 4 --dist worksteal -m 'not (docker or slurm or kubernetes or slow or browser)'
 
 test-sdks:
-	$(MAKE) -C tests/sdks PYTHON=$(PYTHON)
+	$(MAKE) --jobs 3 --output-sync -C tests/sdks PYTHON=$(PYTHON)
 
 test-docker: setup
 	$(BIN)/pytest tests/backends -m docker

@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -23,6 +24,10 @@ def pytest_configure():
     for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
         if signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler if number is signal.SIGINT else lambda *_: None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The SDKs would be walked at every collection.
 
 
 def pytest_collection_modifyitems(items):

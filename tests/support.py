@@ -14,6 +14,7 @@ import pytest
 
 from mulligan.cli.finding import open_run
 from mulligan.ledger.reports import job_documents, run_document
+from nursery import Forked
 
 MULLIGAN = [sys.executable, "-m", "mulligan"]
 _MARK = "TEST_PROJECT"
@@ -84,8 +85,13 @@ class Project:
         return (self.path / name).exists()
 
     def __call__(self, *args, expect=0, cwd=".", **options):
-        options = {"text": True, **({} if "input" in options else {"stdin": subprocess.DEVNULL}), **options}
-        done = subprocess.run([*MULLIGAN, *args], cwd=self.path / cwd, env=self.env, capture_output=True, **options)
+        if options or "PYTHONPATH" in self.env:
+            options = {"text": True, **({} if "input" in options else {"stdin": subprocess.DEVNULL}), **options}
+            done = subprocess.run([*MULLIGAN, *args], cwd=self.path / cwd, env=self.env, capture_output=True, **options)
+        else:
+            forked = Forked(args, self.path / cwd, self.env)
+            out, err = forked.communicate()
+            done = subprocess.CompletedProcess(args, forked.returncode, out, err)
         assert expect is None or done.returncode == expect, f"{done.returncode}\n{done.stdout}\n{done.stderr}"
         assert "mulligan/cli/" not in str(done.stderr), done.stderr  # A traceback of our own.
         return done

@@ -11,8 +11,7 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_runs_its_main_job(project, origin):
+def test_a_copy_installed_from_a_wheel_or_a_git_url_runs_its_main_job(project):
     def run(*argv, expect=0):
         done = subprocess.run(argv, cwd=project.path, env=project.env, capture_output=True, text=True)
         assert done.returncode == expect, done.stderr
@@ -20,19 +19,22 @@ def test_an_installed_copy_runs_its_main_job(project, origin):
 
     environment, pip = project.path.parent / "env", [sys.executable, "-m", "pip", "--quiet"]
     run(sys.executable, "-m", "venv", "--without-pip", environment)
-    requirement = f"git+{ROOT.as_uri()}"
-    if origin == "wheel":
-        run(*pip, "wheel", "--no-deps", ROOT)
-        [requirement] = project.path.glob("*.whl")
-    run(*pip, "--python", environment / "bin/python", "install", "--no-compile", requirement)
+    run(*pip, "wheel", "--no-deps", ROOT)
+    [wheel] = project.path.glob("*.whl")
+    install = [*pip, "--python", environment / "bin/python", "install", "--no-compile"]
 
     mulligan = environment / "bin/mulligan"
     flaky = "[ $MULLIGAN_ATTEMPT = 2 ] || { echo 'Connection reset by peer'; exit 1; }"
     project.jobs({"job": {"run": flaky, "retry": {"backoff": "0s"}}})
-    run(mulligan, "run", "jobs.yaml")
-    assert "transient" in run(mulligan, "why")
-    run(mulligan, "report", "-o", "report.html")
-    assert "</script>" in (project.path / "report.html").read_text()
+    for name, requirement in {
+        "wheel": [wheel],
+        "git": ["--force-reinstall", "--no-deps", f"git+{ROOT.as_uri()}"],
+    }.items():
+        run(*install, *requirement)
+        run(mulligan, "run", "jobs.yaml", "--name", name)
+        assert "transient" in run(mulligan, "why")
+        run(mulligan, "report", "-o", f"{name}.html")
+        assert "</script>" in (project.path / f"{name}.html").read_text()
 
     project.jobs({"job": {"run": "true", "image": "debian"}}, pools={"p": {"backend": "kubernetes"}})
     assert "pip install 'mulligan[kubernetes]'" in run(mulligan, "run", "jobs.yaml", "--fresh", expect=2)

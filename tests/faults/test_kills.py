@@ -8,6 +8,7 @@ from itertools import count
 
 import pytest
 
+from nursery import Forked
 from support import wait_until
 
 KILLS = 200
@@ -28,11 +29,11 @@ def run_under_fire(project, name, dice):
     kills = 0
     while True:
         seen = len(project.lines(f"{name}.starts"))
-        controller = project.start("run", "jobs.yaml", "--name", name, "-j", "4", "--quiet")
+        controller = Forked(["run", "jobs.yaml", "--name", name, "-j", "4", "--quiet"], project.path, project.env)
         is_killed_starting_up = dice.random() < 0.2
         if not is_killed_starting_up:
             wait_until(lambda: controller.poll() is not None or len(project.lines(f"{name}.starts")) > seen)  # noqa: B023
-        time.sleep(dice.uniform(0, 0.3 if is_killed_starting_up else 0.05))  # The instant is the thing under test.
+        time.sleep(dice.uniform(0, 0.12 if is_killed_starting_up else 0.05))  # The instant is the thing under test.
         controller.kill()
         _, errors = controller.communicate()
         if controller.returncode != -signal.SIGKILL:
