@@ -26,10 +26,8 @@ def test_a_copy_installed_from_a_wheel_or_a_git_url_runs_its_main_job(project):
     mulligan = environment / "bin/mulligan"
     flaky = "[ $MULLIGAN_ATTEMPT = 2 ] || { echo 'Connection reset by peer'; exit 1; }"
     project.jobs({"job": {"run": flaky, "retry": {"backoff": "0s"}}})
-    for name, requirement in {
-        "wheel": [wheel],
-        "git": ["--force-reinstall", "--no-deps", f"git+{ROOT.as_uri()}"],
-    }.items():
+    from_git = ["--force-reinstall", "--no-deps", f"git+{ROOT.as_uri()}"]
+    for name, requirement in ("wheel", [wheel]), ("git", from_git):
         run(*install, *requirement)
         run(mulligan, "run", "jobs.yaml", "--name", name)
         assert "transient" in run(mulligan, "why")

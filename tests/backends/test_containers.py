@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -122,19 +123,59 @@ def test_a_container_is_gone_once_it_is_cancelled_or_out_of_time(project, contai
 
 
 @with_docker
-def test_a_container_that_outlives_its_attempt_is_removed_before_the_next(project, containers):
-    run = f"touch started.$MULLIGAN_ATTEMPT; {until('go')}; echo $MULLIGAN_ATTEMPT >> finished"
-    project.jobs({"job": {"run": run, "image": IMAGE}})
-    project.start("run", "jobs.yaml")
-    wait_until(lambda: project.has("started.1"))
-    project.close()
-    [survivor] = containers()
-    running = project.start("run", "jobs.yaml")
-    wait_until(lambda: project.has("started.2"))
-    assert survivor not in containers()
-    project.write("go")
-    running.communicate()
-    assert project.lines("finished") == ["2"]
+@pytest.mark.parametrize("victims", ["mulligan.containers", ""], ids=["its keeper", "everything"])
+def test_a_container_that_outlives_its_attempt_is_gone_before_anything_follows(project, containers, victims):
+    job = {"run": f"trap '' TERM; touch started; {until('never')}", "cleanup": "docker ps --all --quiet > seen"}
+    project.jobs({"job": job | {"image": IMAGE, "retry": 0}})
+    project("run", "jobs.yaml", "--once")
+    wait_until(lambda: project.has("started"))
+    for process in project.processes():
+        if victims in " ".join(process.cmdline()) or "--init" in process.cmdline():
+            process.kill()
+    project.wait_for_rest()
+    assert len(containers()) == 1
+    project("run", "jobs.yaml", expect=1)
+    assert (project.has("seen"), project.lines("seen")) == (True, [])
+
+
+@with_docker
+def test_every_warning_reaches_the_command_and_ends_nothing(project, containers):
+    def job(name):
+        run = f"trap 'touch {name}' {name}; {until(name)}; sleep 0.5; echo {name} >> saved"
+        return {"run": run, "warning": {"signal": name, "before": "55s"}, "resources": {"time": "1m"}, "retry": 0}
+
+    jobs = {name: job(name) for name in ("TERM", "ALRM", "URG", "USR1")}
+    jobs["URG"]["inputs"] = ["jobs.yaml"]
+    project.jobs(jobs, defaults={"image": IMAGE}, pools={"here": {"grace": "0.1s"}})
+    project("run", "jobs.yaml", "-j", "4", expect=None)
+    assert sorted(project.lines("saved")) == sorted(jobs)
+
+
+@with_docker
+def test_a_run_that_has_used_an_engine_waits_for_it(project, containers):
+    jobs = {"first": {"run": "true"}, "second": {"run": "cp /etc/motd .", "retry": {"backoff": "0s"}, "needs": "first"}}
+    project.jobs({"first": jobs["first"]}, defaults={"image": IMAGE})
+    project("run", "jobs.yaml")
+    project.jobs(jobs, defaults={"image": IMAGE})
+    with mock.patch.dict(project.env, DOCKER_HOST=f"unix://{project.path.parent}/absent"):
+        project("run", "jobs.yaml", expect=1)
+    assert set(project.history("second", "cause")) == {"transient"}
+    project("retry")
+    assert project.lines("motd") == ["in the image"]
+
+
+@with_docker
+def test_scripts_and_outputs_may_lie_elsewhere(project, containers):
+    elsewhere = project.path.parent
+    for name in "code", "results":
+        (elsewhere / name).mkdir()
+    (elsewhere / "code/real.sh").write_text('cp /etc/motd "$TMPDIR/copy"; cp "$TMPDIR/copy" results/motd\n')
+    (project.path / "linked.sh").symlink_to(elsewhere / "code/real.sh")
+    (project.path / "results").symlink_to(elsewhere / "results")
+    job = {"script": "linked.sh", "outputs": ["results/motd"], "image": IMAGE, "resources": {"memory": "5M"}}
+    project.jobs({"job": job}, pools={"here": {"container_options": ["-v", f"{project.path}:{project.path}"]}})
+    project("run", "jobs.yaml")
+    assert project.lines("results/motd") == ["in the image"]
 
 
 @with_docker
@@ -146,8 +187,9 @@ def test_a_mistake_is_config(project, containers):
 
 
 def test_without_an_engine_it_warns_and_runs_on_the_host(project):
-    done = project("run", "--image", IMAGE, "--", "touch", "ran")
-    assert "needs Docker running" in done.stderr
+    pools = {"first": {}, "second": {"containers": "docker"}}
+    project.jobs({"job": {"run": "touch ran", "image": IMAGE, "ladder": list(pools)}}, pools=pools)
+    assert 'the pool "first" runs the command on the host' in project("run", "jobs.yaml").stderr
     assert project.has("ran")
 
 

@@ -76,6 +76,7 @@ class Launch(Struct, frozen=True):
     is_awaited: bool = False
     warning: tuple[str, float] | None = None  # A signal's name, and how long before the time limit to send it.
     staging: Staging = NO_STAGING  # Only for a backend that stages by itself. `env` has the paths.
+    container_removal: tuple[str, ...] = ()  # If the command runs a container, one that ends it from outside.
 
 
 class Queued(Struct, frozen=True):

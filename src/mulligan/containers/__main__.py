@@ -1,7 +1,5 @@
 """Stands in for a container among an attempt's processes: it passes signals on, and leaves nothing running."""
 
-import csv
-import io
 import json
 import os
 import re
@@ -11,90 +9,72 @@ import sys
 
 import msgspec
 
-from mulligan.containers.orders import Order
+from mulligan.containers.arguments import arguments
+from mulligan.containers.orders import WARNING, Order
 from mulligan.model.units import format_size
 
 _PASSED_ON = ("INT", "HUP", "QUIT", "USR1", "USR2", "XCPU")
-_SHELL = 'command -v bash >/dev/null && exec bash -e -o pipefail -c -- "$1"; exec sh -e -c -- "$1"'
 _ROOTLESS = re.compile(r'name=rootless|"rootless": ?true')
-_KILLED = 128 + signal.SIGKILL
+_NOT_RUNNING = re.compile(r"Cannot connect to|failed to connect to the docker API")
 
 
 class Container:
     def __init__(self, order: Order) -> None:
         self._order = order
+        self._was_stopped = False
 
     def run(self) -> int:
+        program = self._order.program
         try:
-            self._remove()  # An attempt that was killed outright could not.
+            if _NOT_RUNNING.search(self._remove()):  # An earlier attempt's may be left.
+                return _fail(f"error: {program} is temporarily unavailable. Start its engine", os.EX_TEMPFAIL)
         except OSError as error:
-            print(f"mulligan: cannot run {self._order.engine.program}: {error.strerror}", file=sys.stderr)
-            return 127
+            return _fail(f"cannot run {program}: {error.strerror}", 127)
+        is_rootless = bool(os.getuid() and _ROOTLESS.search(self._ask("info", "--format", "{{json .}}")))
         try:
-            status = self._wait(subprocess.Popen(self._argv()))
-            if not self._ran_out_of_memory():
-                return status
-            limit = f" under a limit of {format_size(self._order.memory)}" if self._order.memory else ""
-            print(f"mulligan: the container was OOMKilled{limit}", file=sys.stderr)
-            return _KILLED
+            status = self._wait(subprocess.Popen([program, *arguments(self._order, is_rootless)]))
+            if self._ask("container", "inspect", "--format", "{{.State.OOMKilled}}", self._order.name) == "true":
+                limit = f" under a limit of {format_size(self._order.memory)}" if self._order.memory else ""
+                return _fail(f"the container was OOMKilled{limit}", 128 + signal.SIGKILL)
+            return status
         finally:
             self._remove()
 
     def _wait(self, client: "subprocess.Popen[bytes]") -> int:
-        def start_the_grace(*_: object) -> None:
-            """The client has had this TERM too, and passes it on. To some programs a second one means "at once"."""
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            signal.setitimer(signal.ITIMER_REAL, max(self._order.engine.grace, 0.001))
-
         signal.signal(signal.SIGALRM, lambda *_: client.kill())  # Removing the container then kills it.
-        signal.signal(signal.SIGTERM, start_the_grace)
+        signal.signal(signal.SIGTERM, self._start_the_grace)
         for name in _PASSED_ON:
-            signal.signal(signal.Signals[f"SIG{name}"], lambda number, _: client.send_signal(number))
+            signal.signal(signal.Signals[f"SIG{name}"], self._pass_on)
         status = client.wait()
         signal.setitimer(signal.ITIMER_REAL, 0)
-        if status == -signal.SIGKILL and signal.getsignal(signal.SIGTERM) is signal.SIG_IGN:
-            return 128 + signal.SIGTERM
-        return 128 - status if status < 0 else status
+        if status < 0:
+            return 128 + (signal.SIGTERM if self._was_stopped else -status)
+        return status
 
-    def _argv(self) -> list[str]:
-        order, here = self._order, os.getcwd()
-        first, *rest = (
-            ["/bin/sh", "-c", _SHELL, "sh", order.command] if isinstance(order.command, str) else order.command
-        )
-        folders = (
-            folder for folder in dict.fromkeys([*order.folders, here]) if folder != "/" and os.path.isdir(folder)
-        )
-        return [
-            *(order.engine.program, "run", "--name", order.name, "--init", "--interactive", "--user", self._user()),
-            *(f"--mount={_same_place(folder)}" for folder in folders),
-            *(f"--env={variable}" for variable in order.variables),
-            *(f"--{limit}={order.memory}" for limit in ("memory", "memory-swap") if order.memory),
-            *(f"--workdir={here}", f"--entrypoint={first}", *order.engine.options, "--", order.image, *rest),
-        ]
+    def _start_the_grace(self, *_: object) -> None:
+        """The client has had this TERM too, and passes it on. A second one makes some programs quit unsaved."""
+        if not self._was_stopped:
+            self._was_stopped = True
+            signal.setitimer(signal.ITIMER_REAL, max(self._order.grace, 0.001))
 
-    def _user(self) -> str:
-        """So that what it writes is ours. Where the engine has no root, that is what root in a container means."""
-        is_rootless = os.getuid() and _ROOTLESS.search(self._ask("info", "--format", "{{json .}}"))
-        return "0:0" if is_rootless else f"{os.getuid()}:{os.getgid()}"
+    def _pass_on(self, number: int, _: object) -> None:
+        name = signal.Signals(number).name.removeprefix("SIG")
+        self._ask("kill", "--signal", self._order.warning if name == WARNING else name, self._order.name)
 
-    def _ran_out_of_memory(self) -> bool:
-        return self._ask("container", "inspect", "--format", "{{.State.OOMKilled}}", self._order.name) == "true"
+    def _remove(self) -> str:
+        return _quietly(*self._order.removal()).stderr
 
-    def _remove(self) -> None:
-        self._ask("rm", "--force", "--volumes", self._order.name)
-
-    def _ask(self, *arguments: str) -> str:
-        argv = [self._order.engine.program, *arguments]
-        return (
-            subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True).stdout.decode(errors="replace").strip()
-        )
+    def _ask(self, *question: str) -> str:
+        return _quietly(self._order.program, *question).stdout.strip()
 
 
-def _same_place(folder: str) -> str:
-    """The option is a line of CSV, so a path with a comma or a quote must be quoted."""
-    line = io.StringIO()
-    csv.writer(line).writerow(["type=bind", f"source={folder}", f"target={folder}"])
-    return line.getvalue().removesuffix("\r\n")
+def _quietly(*argv: str) -> "subprocess.CompletedProcess[str]":
+    return subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"mulligan: {message}", file=sys.stderr)
+    return status
 
 
 if __name__ == "__main__":

@@ -8,22 +8,27 @@ from collections.abc import Mapping
 import msgspec
 from msgspec import Struct
 
-from mulligan.model.pools import ContainerEngine
-
-_READ_ON_THE_HOST = re.compile(r"(HOME|PATH|TMPDIR|(DOCKER|CONTAINERS?|XDG|LD)_.*|PYTHON.*)")
+WARNING = "USR1"  # It stands for the job's own warning, which may be a signal that means more to that process.
+_READ_ON_THE_HOST = re.compile(r"HOME|PATH|TMPDIR|(DOCKER|CONTAINERS?|XDG|LD)_.*|PYTHON.*")
 
 
 class Order(Struct, frozen=True):
-    engine: ContainerEngine
+    program: str
+    options: tuple[str, ...]
     name: str  # The same for all of a job's attempts, so that no two can run at once.
     image: str
     command: str | tuple[str, ...]
     variables: tuple[str, ...]  # As `--env` takes them.
     folders: tuple[str, ...]
     memory: int | None
+    grace: float
+    warning: str
 
     def argv(self) -> tuple[str, ...]:
         return sys.executable, "-P", "-m", "mulligan.containers", json.dumps(msgspec.to_builtins(self))
+
+    def removal(self) -> tuple[str, ...]:
+        return self.program, "rm", "--force", "--volumes", self.name
 
 
 def divided(env: Mapping[str, str]) -> tuple[dict[str, str], tuple[str, ...]]:

@@ -9,9 +9,7 @@ _PATIENCE = 20.0
 
 def chosen(setting: str) -> str | None:
     """One that is named is used even if it does not answer, so that the command never runs outside its image."""
-    if setting == "auto":
-        return _first_to_answer()
-    return None if setting == "off" else shutil.which(setting) or setting
+    return _first_to_answer() if setting == "auto" else shutil.which(setting) or setting
 
 
 @cache

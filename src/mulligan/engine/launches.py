@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from mulligan.backends.protocol import Handle, Launch, Written
 from mulligan.backends.registry import backend_class
 from mulligan.engine.board import Board
-from mulligan.engine.digests import digest
 from mulligan.engine.graph import Node
 from mulligan.engine.snapshots import shelf_of
 from mulligan.ledger.records import AttemptRecord
@@ -66,7 +65,7 @@ def attempt_launch(
     is_awaited = board.pools[attempt.pool].submit_ahead and board.graph.is_needed(node)
     launch = replace(launch, avoid=avoid, after=after, is_awaited=is_awaited)
     launch = _in_bundle(launch, board, node) if facts.job.entry.bundle else launch
-    return _staged(_contained(launch, board.book.state_directory))
+    return _staged(_contained(launch, board.book.state_directory, board.book.layout.directory))
 
 
 def first_launch(plan: Plan, job: Job, pool: Pool, size: Resources) -> Launch:
@@ -127,27 +126,14 @@ def _staged(launch: Launch) -> Launch:
     return replace(launch, command=order.argv(), staging=NO_STAGING)
 
 
-def _contained(launch: Launch, state_directory: str) -> Launch:
-    """A backend with a container engine sees another command, and an `image` only if that command runs it."""
+def _contained(launch: Launch, state_directory: str, run_directory: str | None = None) -> Launch:
     pool = launch.handle.pool
-    if not (launch.image and (find_engine := backend_class(pool.backend).schema.container_engine)):
+    engine_of = backend_class(pool.backend).schema.container_engine if launch.image else None
+    if not (engine := engine_of and engine_of(pool)):
         return launch
-    if not (engine := find_engine(pool)):
-        return replace(launch, image=None)
-    from mulligan.containers.orders import Order, divided
+    from mulligan.engine.containing import contained
 
-    env, variables = divided(launch.env)
-    script = launch.written.script if launch.written else None
-    order = Order(
-        engine,
-        f"mulligan-{digest(os.uname().nodename, launch.checkpoint) % 2**64:016x}",
-        launch.image,
-        launch.command,
-        variables=variables,
-        folders=tuple(filter(None, [launch.directory, state_directory, script and os.path.dirname(script)])),
-        memory=launch.handle.resources.memory,
-    )
-    return replace(launch, command=order.argv(), env=env)
+    return contained(launch, engine, state_directory, run_directory)
 
 
 def _in_bundle(launch: Launch, board: Board, node: Node) -> Launch:

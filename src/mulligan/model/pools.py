@@ -62,7 +62,7 @@ class OwnStaging(Struct, frozen=True):
 class ContainerEngine(Struct, frozen=True):
     """A program with Docker's command line, through which `mulligan.containers` runs images."""
 
-    program: str
+    program: str | None  # None if none answers.
     options: tuple[str, ...]
     grace: float
 

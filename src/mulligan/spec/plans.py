@@ -28,7 +28,6 @@ from mulligan.spec.tables.columns import spellings
 from mulligan.spec.wording import listed, quoted
 
 _MOST_WARNINGS = 20
-_NO_CONTAINERS = '"image" has no effect, since no pool in the ladder runs containers. A local one needs Docker running.'
 
 
 def load_plan(source: Source, backends: Mapping[str, BackendSchema]) -> Plan:
@@ -158,8 +157,8 @@ class _Planner:
             pools = listed(self._pools.by_name)
             raise node.error(f'job {quoted(name)} must say where it runs. Give it a "pool" or a "ladder" of: {pools}.')
         image = self._source.image or settings.image
-        if image and not self._pools.runs_images(ladder):
-            self._warnings.append(settings.written.get("image", Node(image, "--image")).warning(_NO_CONTAINERS))
+        if image and (doubt := self._pools.doubt_about_images(ladder)):
+            self._warnings.append(settings.written.get("image", Node(image, "--image")).warning(doubt))
         self._require_a_shared_disk(settings, ladder)
         return Entry(
             name=name,

@@ -47,11 +47,18 @@ class Pools:
             raise node.error("this ladder has no steps. List its pools, cheapest first.")
         return tuple(map(self._step, node.items()))
 
-    def runs_images(self, ladder: Ladder) -> bool:
-        schemas = [(self.backends[step.pool.backend], step.pool) for step in ladder]
-        return any(it.runs_images for it, _ in schemas) or any(
-            it.container_engine and it.container_engine(pool) for it, pool in schemas
-        )
+    def doubt_about_images(self, ladder: Ladder) -> str | None:
+        schemas = [(step.pool, self.backends[step.pool.backend]) for step in ladder]
+        engines = [(pool, it.container_engine and it.container_engine(pool)) for pool, it in schemas]
+        for pool, engine in engines:
+            if engine and not engine.program:
+                return (
+                    f'"image" needs Docker or Podman, and neither answers. So the pool {quoted(pool.name)} '
+                    "runs the command on the host, unless this run has already used one."
+                )
+        if not any(engine for _, engine in engines) and not any(it.runs_images for _, it in schemas):
+            return '"image" has no effect, since no pool in the ladder runs containers.'
+        return None
 
     def needs_command(self, ladder: Ladder) -> bool:
         return any(self.backends[step.pool.backend].needs_command for step in ladder)

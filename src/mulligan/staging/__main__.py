@@ -16,7 +16,7 @@ from mulligan.model.transfers import Transfer, censored
 from mulligan.staging.copying import fetch, publish, was_written
 from mulligan.staging.orders import Order
 
-_PASSED_ON = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU")
+_PASSED_ON = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "URG", "XCPU")
 
 
 class StagingError(Exception):

@@ -41,6 +41,7 @@ class _Live(Struct):
     started: float | None = None
     pid: int | None = None
     cgroup: str | None = None
+    container_removal: Sequence[str] = ()
     cancelled: float | None = None
     doubted: float | None = None  # Since when it has seemed lost.
 
@@ -204,12 +205,11 @@ class LocalBackend:
             "stdin": launch.stdin_file or (os.devnull if handle.is_hook else None),
             "outputs": launch.outputs,
             "checkpoint": launch.checkpoint,
-            # A container is not among the attempt's processes. Its engine keeps its limit.
-            "is_measured": not launch.image,
-            "memory": None if launch.image else handle.resources.memory,
+            "container_removal": launch.container_removal,
+            "memory": None if launch.container_removal else handle.resources.memory,  # Its engine keeps the limit.
             "time": handle.resources.time,
             "warning": launch.warning,
-            "grace": grace(handle.pool) + _TO_REMOVE_A_CONTAINER * bool(launch.image),
+            "grace": grace(handle.pool) + _TO_REMOVE_A_CONTAINER * bool(launch.container_removal),
             "need": (0, 0) if handle.is_hook else self._need(handle.resources),
             "retry": launch.is_retry,
             "after": launch.after,
@@ -241,6 +241,7 @@ class LocalBackend:
                 return None
             case "started":
                 live.started, live.pid, live.cgroup = record["at"], record["pid"], record["cgroup"]
+                live.container_removal = record.get("container_removal", ())
                 self._beyond_room.discard(key)
                 if key in self._held:
                     self._held.remove(key)
@@ -252,6 +253,8 @@ class LocalBackend:
                 evidence = evidence_of(record, live.handle, link.host, live.started)
                 self._lookahead.saw(evidence.succeeded, record["at"] - (live.started or 0))
                 self._last_end = time.monotonic()
+                if not evidence.succeeded:
+                    self._remove_container(live)
                 return self._last(Ended(key, evidence))
         self._lookahead.saw(has_succeeded=False)
         return self._last(Withdrawn(key))
@@ -307,7 +310,15 @@ class LocalBackend:
             if orphans.kill(census, live.handle.key, live.pid, live.started, live.cgroup):
                 live.doubted = live.doubted or time.monotonic()
             else:
+                self._remove_container(live)
                 yield self._declare(live, Verdict(Cause.NODE, "its supervisor or machine died before it ended"))
+
+    def _remove_container(self, live: _Live) -> None:
+        """What looked after it may have been killed outright."""
+        if live.container_removal and live.link and live.link.is_here and not self._context.is_read_only:
+            from mulligan.backends.local import orphans
+
+            orphans.remove_container(live.container_removal)
 
     def _declare(self, live: _Live, verdict: Verdict) -> Update:
         handle, now = live.handle, time.time()

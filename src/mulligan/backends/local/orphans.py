@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 
 import psutil
@@ -10,6 +12,7 @@ from mulligan.backends.local.supervisor.cgroups import Cgroup
 from mulligan.backends.local.supervisor.portable import Census
 
 _SAME_START = 3.0  # A process's start time is only as exact as the boot time.
+_PATIENCE = 20.0
 
 
 def kill(census: Census, key: str, pid: int | None, started: float | None, cgroup: str | None) -> bool:
@@ -26,6 +29,11 @@ def kill(census: Census, key: str, pid: int | None, started: float | None, cgrou
     if cgroup and not found:
         Cgroup(cgroup).remove()
     return found
+
+
+def remove_container(removal: Sequence[str]) -> None:
+    with suppress(OSError, subprocess.TimeoutExpired):
+        subprocess.run(removal, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)
 
 
 def _began_at(pid: int, started: float) -> bool:

@@ -16,9 +16,8 @@ def grace(pool: Pool) -> float:
 def _container_engine(pool: Pool) -> ContainerEngine | None:
     from mulligan.containers.programs import chosen
 
-    program = chosen(pool.settings.get("containers", "auto"))
-    options = tuple(pool.settings.get("container_options", ()))
-    return ContainerEngine(program, options, grace(pool)) if program else None
+    setting, options = pool.settings.get("containers", "auto"), pool.settings.get("container_options", ())
+    return None if setting == "off" else ContainerEngine(chosen(setting), tuple(options), grace(pool))
 
 
 def _containers(value: Any) -> str:

@@ -98,7 +98,7 @@ class Attempt:
         return {
             "at": self._ended or time.time(),
             "status": None if self._status is None else os.waitstatus_to_exitcode(self._status),
-            "peak": self._peak if self._peak and self._launch["is_measured"] else None,
+            "peak": None if self._launch["container_removal"] else self._peak or None,
             "stopped": self._stopped or ("warning" if self._was_warned else None),
             "lost_output": next((drain.failure for drain in self.drains if drain.failure), None),
             "missing": [path for path in self._launch["outputs"] if self._status == 0 and not os.path.exists(path)],

@@ -203,7 +203,8 @@ class Supervisor:
         else:
             self._running[key] = attempt
             self._room.take(key, launch["need"])
-            self._record("started", key, at=now, pid=attempt.pid, cgroup=cgroup and cgroup.path)
+            whereabouts = {"cgroup": cgroup and cgroup.path, "container_removal": launch["container_removal"]}
+            self._record("started", key, at=now, pid=attempt.pid, **whereabouts)
 
     def _end(self, event: str, key: str, facts: dict[str, Any]) -> None:
         self._record(event, key, **facts)
