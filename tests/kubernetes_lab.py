@@ -7,7 +7,6 @@ that is already up: eval "$(tests/labs/k8s-lab env DIR)".
 import fcntl
 import json
 import os
-import shlex
 import shutil
 import ssl
 import subprocess
@@ -23,7 +22,7 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from support import lab_directory, lab_is_unavailable, wait_until
+from support import exported, lab_directory, lab_is_unavailable, prepare_lab, wait_until
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = ROOT / "tests/labs/k8s-lab"
@@ -34,8 +33,7 @@ HOST_PYTHON = ["/usr", sys.base_prefix, sys.prefix, str(ROOT)]
 class Lab:
     def __init__(self, directory):
         self.directory = directory
-        exports = shlex.split(self("env"))
-        self.env = dict(word.split("=", 1) for word in exports if word != "export")
+        self.env = exported(self("env"))
         self.config = yaml.safe_load(Path(self.env["KUBECONFIG"]).read_text())
         cluster = self.config["clusters"][0]["cluster"]
         self.server = cluster["server"]
@@ -154,12 +152,6 @@ def _run(*argv):
     return done.stdout.strip()
 
 
-def _prepare(*args, **env):
-    done = subprocess.run([SCRIPT, *args], env=os.environ | env, capture_output=True, text=True)
-    if done.returncode:
-        lab_is_unavailable(f"the Kubernetes lab cannot start here: {done.stderr.strip()[-2000:]}")
-
-
 @contextmanager
 def _shared_lab(meeting_place):
     """The first process to come starts it, and takes it down once the others have left."""
@@ -169,9 +161,9 @@ def _shared_lab(meeting_place):
         with open(SCRIPT) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not link.exists():
-                _prepare("install")
+                prepare_lab("Kubernetes", SCRIPT, "install")
                 directory = stack.enter_context(lab_directory(SCRIPT, "k8s-"))
-                _prepare("up", directory, K8S_LAB_NODE_GRACE="30s")
+                prepare_lab("Kubernetes", SCRIPT, "up", directory, K8S_LAB_NODE_GRACE="30s")
                 link.unlink(missing_ok=True)
                 link.symlink_to(directory)
                 stack.callback(fcntl.flock, users, fcntl.LOCK_EX)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from support import lab_directory, lab_is_unavailable, wait_until
+from support import lab_directory, lab_is_unavailable, prepare_lab, wait_until
 
 SCRIPT = Path(__file__).parent / "labs/slurm-lab"
 DAEMONS = ["slurmdbd", "slurmctld", "n1", "n2", "n3", "n4"]
@@ -87,9 +87,7 @@ def running_lab(**settings):
         subprocess.run([SCRIPT, "install"], check=True)
     with reserve_ports() as reservation, lab_directory(SCRIPT, "slurm-") as directory:
         settings["SLURM_LAB_PORT"] = str(reservation.getsockname()[1] + 1)
-        up = subprocess.run([SCRIPT, "up", directory], env=os.environ | settings, capture_output=True, text=True)
-        if up.returncode:
-            lab_is_unavailable(f"the Slurm lab cannot start here: {up.stderr[-2000:]}")
+        prepare_lab("Slurm", SCRIPT, "up", directory, **settings)
         os.chmod(directory, 0o755)
         yield Lab(directory)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,18 @@ def wait_until(condition, timeout=60):
 
 def lab_is_unavailable(reason):
     (pytest.fail if os.environ.get("MULLIGAN_TESTS_REQUIRE_LABS") else pytest.skip)(reason)
+
+
+def prepare_lab(name, *argv, **settings):
+    done = subprocess.run(argv, env=os.environ | settings, capture_output=True, text=True)
+    if done.returncode:
+        lab_is_unavailable(f"the {name} lab cannot start here: {done.stderr.strip()[-2000:]}")
+    return done.stdout
+
+
+def exported(text):
+    """What a lab's `env` prints, as a mapping."""
+    return dict(word.split("=", 1) for word in shlex.split(text) if word != "export")
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -10,28 +9,21 @@ from unittest import mock
 
 import pytest
 
-from support import lab_directory, lab_is_unavailable, until, wait_until
+from support import exported, lab_directory, lab_is_unavailable, prepare_lab, until, wait_until
 
 SCRIPT = Path(__file__).parent.parent / "labs/docker-lab"
 IMAGE = "lab/busybox"
 with_docker = pytest.mark.docker
 
 
-def _lab(*args):
-    done = subprocess.run([SCRIPT, *args], capture_output=True, text=True)
-    if done.returncode:
-        lab_is_unavailable(f"the Docker lab cannot start here: {done.stderr.strip()[-2000:]}")
-    return done.stdout
-
-
 @pytest.fixture(scope="module")
 def docker_lab():
     if os.geteuid() or not shutil.which("apt-get"):
         lab_is_unavailable("the Docker lab needs root on Debian")
-    _lab("install")
+    prepare_lab("Docker", SCRIPT, "install")
     with lab_directory(SCRIPT, "docker-") as directory:
-        _lab("up", directory)
-        yield dict(word.split("=", 1) for word in shlex.split(_lab("env", directory)) if word != "export")
+        prepare_lab("Docker", SCRIPT, "up", directory)
+        yield exported(prepare_lab("Docker", SCRIPT, "env", directory))
 
 
 @pytest.fixture

@@ -18,13 +18,13 @@ def sync(book: Book, plan: Plan) -> list[JobRecord]:
     records, added, changed, edited_tables = [], [], [], set()
     digests = list(command_digests(plan))
     for job, digest in zip(plan.jobs, digests, strict=True):
-        record = known.pop(job.name, None)
+        record, needs_digest = known.pop(job.name, None), needs.of(job)
         if record is None:
-            record = JobRecord(0, book.id, job.name, job.table, digest, needs.of(job), job.resources)
+            record = JobRecord(0, book.id, job.name, job.table, digest, needs_digest, job.resources)
             added.append(record)
-        elif not _is_settled(record, job, digest, needs.of(job)):
+        elif not _is_settled(record, job, digest, needs_digest):
             before = replace(record)
-            _apply_edits(book, record, job, digest, needs.of(job))
+            _apply_edits(book, record, job, digest, needs_digest)
             if record != before:
                 changed.append(record)
             if record.digest != before.digest:
