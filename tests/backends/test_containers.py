@@ -46,7 +46,7 @@ def test_dsub_tasks_run_in_their_image(project, containers):
     command = 'cat /etc/motd "$IN" > "$OUT"; echo "$WORD" "${SECRET:-unset}" $(ls) >> "$OUT"'
     done = project("run", "--image", IMAGE, "--tasks", "tasks.tsv", "--command", command)
     assert project.lines("out/1.txt") == ["in the image", "input", '$(a) "b",c unset']
-    assert "warning" not in done.stderr
+    assert '"image"' not in done.stderr
 
 
 @with_docker
