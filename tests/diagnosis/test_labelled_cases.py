@@ -1,6 +1,7 @@
 """Reconstructions of public failure reports. docs/diagnosis.md says how they were made and first scored."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,18 @@ def test_each_case_gets_its_cause():
 def test_a_disguise_changes_no_cause(turn, disguise):
     """Each case wears one, which keeps the tests quick."""
     assert misses(CASES[turn :: len(DISGUISES)], disguise) <= KNOWN_MISSES
+
+
+def test_the_style_of_newer_slurm_releases_changes_no_cause():
+    """They put the time where slurmstepd's name was, and name the signal that cancels a step."""
+
+    def restyled(log):
+        log = re.sub(r"slurmstepd\S*: error:", "[2026-03-01T06:00:00.123] error:", log)
+        return re.sub(r"(STEP .* CANCELLED AT \S+) \*", r"\1 DUE to SIGNAL Killed *", log)
+
+    cases = [case for case in CASES if "slurmstepd" in case["log"]]
+    assert cases
+    assert misses(cases, restyled) <= KNOWN_MISSES
 
 
 def test_the_held_out_set_keeps_its_score():
