@@ -121,3 +121,9 @@ def new_slurm_lab(project):
 
 def pool(partition, **keys):
     return {"backend": "slurm", "partition": partition, **keys}
+
+
+def stand_in(project, name, body):
+    """In `body`, `real` runs the command that it stands in for."""
+    project.write(f"bin/{name}", f'#!/bin/sh\nreal() {{ {shutil.which(name)} "$@"; }}\ncd "{project.path}"\n{body}')
+    project.env["PATH"] = f"{project.path}/bin:{project.env['PATH']}"

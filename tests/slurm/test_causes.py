@@ -62,6 +62,18 @@ def test_a_grace_time_does_not_hide_a_preemption(project, slurm):
     assert project.history("job", "cause") == ["preempted", None]
 
 
+def test_a_job_that_finishes_within_its_grace_time_does_not_run_again(project, slurm):
+    slurm.add_partition("graceful", "Nodes=n1", "PriorityTier=1", "PreemptMode=CANCEL", "GraceTime=200")
+    run = f"echo $SLURM_JOB_ID > id; echo n1 >> starts; {until('go')}"
+    project.jobs({"job": {"run": run}}, pools={"spot": pool("graceful", spot=True)})
+    controller = project.start("run", "jobs.yaml")
+    slurm.preempt(*first_start(project))
+    wait_until(lambda: "PreemptTime=None" not in slurm("scontrol", "show", "job", *project.lines("id")))
+    project.write("go")
+    assert controller.wait() == 0
+    assert project.history("job", "cause") == [None]
+
+
 def test_memory_grows_wherever_the_kill_hides_and_moves_to_a_larger_partition(project, slurm):
     jobs = {
         "plain": {"run": allocate(150), "resources": {"memory": "100M"}},
@@ -144,6 +156,16 @@ def test_what_slurm_refuses_or_would_never_start_gives_up_at_once(project, slurm
         assert advice[job["name"]][1] in attempt["advice"]
     assert not project.has("ran")
     assert slurm.queue() == []
+
+
+def test_a_waiting_job_gives_up_when_its_partition_is_closed_to_it(project, slurm):
+    slurm.add_partition("closing", "Nodes=n1", "State=DOWN")
+    project.jobs({"job": {"run": "true"}}, pools={"p": pool("closing")})
+    project("run", "jobs.yaml", "--once")
+    slurm("scontrol", "update", "PartitionName=closing", "DenyQos=normal", "State=UP")
+    wait_until(lambda: project("run", "jobs.yaml", "--once", expect=None).returncode == 1)
+    assert project.history("job", "cause") == ["config"]
+    assert "Correct `qos`" in project.history("job", "advice")[0]
 
 
 def test_a_partitions_limits_choose_the_step(project, slurm):

@@ -2,14 +2,13 @@
 
 import os
 import random
-import shutil
 import signal
 import time
 from pathlib import Path
 
 import pytest
 
-from slurm_lab import pool
+from slurm_lab import pool, stand_in
 from support import until, wait_until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(300)]
@@ -20,12 +19,6 @@ NO_BUDGET = {"pools": {"p": pool("ondemand")}, "defaults": {"retry": 0}}
 
 def assert_each_ran_once(project):
     assert sorted(project.lines("effects")) == sorted(project.states())
-
-
-def stand_in(project, name, body):
-    """In `body`, `real` runs the command that it stands in for."""
-    project.write(f"bin/{name}", f'#!/bin/sh\nreal() {{ {shutil.which(name)} "$@"; }}\ncd "{project.path}"\n{body}')
-    project.env["PATH"] = f"{project.path}/bin:{project.env['PATH']}"
 
 
 def spy_on(project, *commands):

@@ -41,6 +41,10 @@ def account(state, status="0:0", *steps):
         (account("BOOT_FAIL"), Record(), "node"),
         (account("COMPLETED"), Record(status=0, was_preempted=True), None),
         (account("COMPLETED", "0:0", "0|CANCELLED"), Record(status=0, was_preempted=True), "preempted"),
+        (account("PREEMPTED"), Record(status=0, was_preempted=True), None),
+        (account("PREEMPTED", "0:0", "0|CANCELLED"), Record(status=0, was_preempted=True), "preempted"),
+        (account("PREEMPTED"), Record(status=0, signal="TERM"), "preempted"),
+        (account("PREEMPTED"), Record(), "preempted"),
         (None, Record("[2025-06-01T10:00:00.001] error: Detected 1 oom_kill event in StepId=7.batch."), "memory"),
         (None, Record("slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2025 DUE TO PREEMPTION ***"), "preempted"),
         (None, Record(started=1), "node"),
@@ -68,7 +72,7 @@ def test_accounting_rows():
 
 @pytest.mark.parametrize(("derived", "status"), [("253", "35072"), ("0:125", "137:0")])
 def test_queue_rows_in_either_notation(derived, status):
-    [report] = reports.parse_queue(f"7|N/A|FAILED|n1|1|2|UNLIMITED|N/A|{derived}|{status}|0|p|NonZeroExitCode|x\n")
+    [report] = reports.parse_queue(f"7|N/A|FAILED|n1|1|2|UNLIMITED|N/A|{derived}|{status}|0|p|q|NonZeroExitCode|x\n")
     assert (report.id, report.exit_code, report.time_limit, bool(report.out_of_memory)) == ("7", 137, None, True)
 
 
@@ -115,6 +119,14 @@ def test_a_submit_limit_is_told_from_a_lasting_policy_by_the_line_before():
     assert "Ask for less" in refusals.of_submit(f"sbatch: error: QOSMaxWallDurationPerJobLimit{last}", []).advice
 
 
+def test_the_words_of_newer_releases_for_a_busy_or_stopping_daemon():
+    failed = "sbatch: error: Batch job submission failed:"
+    assert refusals.submit_limit(f"{failed} MaxJobCount limit reached") == "MaxJobCount"
+    assert refusals.is_in_doubt(f"{failed} Connection rejected by handler")
+    assert refusals.is_in_doubt(f"{failed} Connection forced closed by quiesce timeout")
+    assert refusals.is_in_doubt(f"{failed} Process is shutting down and closing all communications")
+
+
 def test_a_sites_own_words_do_not_pass_for_an_outage():
     failed = "sbatch: error: Batch job submission failed:"
     assert not refusals.is_in_doubt(f"sbatch: error: Your credential timed out. Try again.\n{failed} Unspecified error")
@@ -134,6 +146,12 @@ def test_an_outage_on_a_host_that_fetches_its_configuration_is_only_an_outage():
         ("a", "PartitionTimeLimit", "config"),
         ("a,b", "PartitionTimeLimit", None),
         ("a,b", "InvalidAccount", "config"),
+        ("a", "Job's QOS not permitted to use this partition (a allows long not normal)", "config"),
+        ("a,b", "Job's account not permitted to use this partition (a denies lab including lab)", None),
+        ("a", "select_nodes: uid 500 not in group permitted to use this partition (a). groups allowed: x", "config"),
+        ("a", "Reservation night was deleted", "config"),
+        ("a", "Reservation night is invalid", "config"),
+        ("a", "Reservation", None),
         ("a", "QOSMaxJobsPerUserLimit", None),
         ("a", "ReqNodeNotAvail, UnavailableNodes:n3", None),
         ("a", "launch failed requeued held", "node"),
@@ -141,9 +159,14 @@ def test_an_outage_on_a_host_that_fetches_its_configuration_is_only_an_outage():
     ],
 )
 def test_reasons_for_waiting(partitions, reason, cause):
-    [report] = reports.parse_queue(f"7|N/A|PENDING||N/A|N/A|1:00|N/A|0|0|0|{partitions}|{reason}|x")
+    [report] = reports.parse_queue(f"7|N/A|PENDING||N/A|N/A|1:00|N/A|0|0|0|{partitions}|q|{reason}|x")
     verdict = refusals.of_waiting(report)
     assert (verdict and verdict.cause) == cause
+
+
+def test_a_job_with_several_qos_waits_for_the_one_that_allows_it():
+    [report] = reports.parse_queue("7|N/A|PENDING||N/A|N/A|1:00|N/A|0|0|0|a|long,short|QOSMaxWallDurationPerJobLimit|x")
+    assert refusals.of_waiting(report) is None
 
 
 @pytest.mark.parametrize(("count", "expected"), [(2, "afterok:7_0:7_1"), (999, "afterany:7"), (1000, "afterok:7")])
@@ -176,9 +199,10 @@ def test_a_bad_sbatch_line_gets_its_number(project, line):
     assert project("run", "job.sbatch", expect=2).stderr.startswith("job.sbatch:3: ")
 
 
-def test_singleton_is_refused_since_it_would_hold_nothing_back(project):
-    project.write("job.sbatch", "#!/bin/sh\n#SBATCH -d singleton\ntrue")
-    assert "hold nothing back" in project("check", "job.sbatch", expect=2).stderr
+@pytest.mark.parametrize(("kind", "problem"), [("singleton", "hold nothing back"), ("aftercorr:7", "the wrong tasks")])
+def test_a_dependency_that_would_not_do_what_it_says_is_refused(project, kind, problem):
+    project.write("job.sbatch", f"#!/bin/sh\n#SBATCH -d {kind}\ntrue")
+    assert problem in project("check", "job.sbatch", expect=2).stderr
 
 
 def test_options_that_would_defeat_mulligan_are_refused(project):

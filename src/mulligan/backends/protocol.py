@@ -66,6 +66,7 @@ class Launch(Struct, frozen=True):
     settings: Mapping[str, Any] = {}
     avoid: tuple[str, ...] = ()
     is_retry: bool = False
+    has_run_before: bool = False  # An earlier attempt started.
     stdin_file: str | None = None
     table: str | None = None
     directory: str | None = None  # The plan's.

@@ -59,11 +59,12 @@ def attempt_launch(
     board: Board, node: Node, attempt: AttemptRecord, avoid: tuple[str, ...], after: tuple[str, ...]
 ) -> Launch:
     assert board.plan
-    last_cause = board.book.attempts(node.record)[-2].cause if attempt.number > 1 else None
-    facts = _facts(board, node, attempt, last_cause)
+    earlier = board.book.attempts(node.record)[:-1] if attempt.number > 1 else []
+    facts = _facts(board, node, attempt, earlier[-1].cause if earlier else None)
     launch = _launch(facts, board.handle(node, attempt), board.plan.directory)
     is_awaited = board.pools[attempt.pool].submit_ahead and board.graph.is_needed(node)
-    launch = replace(launch, avoid=avoid, after=after, is_awaited=is_awaited)
+    has_run_before = any(it.started for it in earlier)
+    launch = replace(launch, avoid=avoid, after=after, is_awaited=is_awaited, has_run_before=has_run_before)
     launch = _in_bundle(launch, board, node) if facts.job.entry.bundle else launch
     return _staged(_contained(launch, board.book.state_directory, board.book.layout.directory))
 

@@ -34,7 +34,7 @@ def explain(job: str, log: str | None) -> tuple[Evidence, str | None]:
     if log is None:
         log = read_logs(*paths) if paths else ""
         remark = remark or (None if paths else "Its log was not found. If you have it, give it too.")
-    own_lines = "\n".join(re.findall(r"(?m)^.*(?:slurmstepd|\] error: ).*$", log))
+    own_lines = "\n".join(re.findall(r"(?m)^(?:.*slurmstepd|(?:.*\] )?error: ).*$", log))
     evidence = verdicts.evidence_of(report, replace(record, messages=record.messages or own_lines), NOTHING)
     return replace(evidence, log=log), remark
 

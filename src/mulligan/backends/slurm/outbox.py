@@ -8,6 +8,8 @@ from functools import cache
 from math import ceil
 from typing import Any
 
+from msgspec.structs import replace
+
 from mulligan.backends.protocol import Launch, Notice, Queued
 from mulligan.backends.slurm import notation, refusals, schema, wrapper
 from mulligan.backends.slurm.allowance import Allowance
@@ -66,7 +68,7 @@ class Outbox:
             if parents is None or handle.resources.beyond(limits[kind]):
                 self._roster.withdraw(task)
             elif all(parent.is_active for parent in parents):
-                alike[kind, handle.resources, launch.avoid][task] = parents
+                alike[kind, handle.resources, launch.avoid, launch.has_run_before][task] = parents
         for tasks in alike.values():
             yield from groups(tasks, site.largest_array)
 
@@ -86,12 +88,32 @@ class Outbox:
             if limit := refusals.submit_limit(message):
                 self._allowance(launch).refused(len(group.tasks), len(self._roster.closed))
                 self._announce(limit)
+            elif refusals.is_about_a_dependency(message) and (group.parents or group.partners):
+                self._doubt_parents(group)
+            elif refusals.is_about_a_dependency(message) and self._drop_met_dependency(group):
+                return self._try_to_submit(group, site, may_avoid)
             elif may_avoid and launch.avoid:  # The nodes that are left may lack a feature that it needs.
                 return self._try_to_submit(group, site, may_avoid=False)
             else:
                 self._refuse(group, refusals.of_submit(message, site.partitions))
             return False
         self._allowance(launch).took(len(group.tasks))
+        return True
+
+    def _doubt_parents(self, group: Group) -> None:
+        """One may have ended and been forgotten since the last poll. The next poll will tell."""
+        for keys in {self._waiting[task].after for task in group.tasks.values()}:
+            for parent in self._parents(keys) or ():
+                parent.is_active = False
+
+    def _drop_met_dependency(self, group: Group) -> bool:
+        """The user's own was met if an earlier attempt started. Returns whether there was one to drop."""
+        first = self._first(group)
+        if not (first.has_run_before and schema.merged(first.handle.pool, first.settings)["options"].get("dependency")):
+            return False
+        settings = {**first.settings, "options": {**first.settings.get("options", {}), "dependency": None}}
+        for task in group.tasks.values():
+            self._waiting[task] = replace(self._waiting[task], settings=settings)
         return True
 
     def _announce(self, limit: str) -> None:

@@ -12,21 +12,28 @@ _IN_DOUBT = re.compile(
     r"timed out|unable to con(tact|nect)|zero bytes|connection (refused|reset|failure)|(send|receive|shutdown) failure"
     r"|socket error|file descriptor|header lengths|unexpected message|insane message|broken pipe|no route to"
     r"|network is|transport endpoint|authentication (error|credential)|unpack credential|standby mode|rate limit"
-    r"|temporarily unavailable|job record, try again|i/o error|allocate memory|configuration source|status -",
+    r"|temporarily unavailable|job record, try again|i/o error|allocate memory|configuration source|status -"
+    r"|rejected by handler|quiesce timeout|is shutting down",
     re.I,
 )
 # Every policy ends with the same line, so only the line before it tells these from the permanent ones.
 _SUBMIT_LIMIT = re.compile(r"\b(QOS|Assoc)?(Max|Grp)Submit\w*")
-_IMPOSSIBLE = re.compile(r"BadConstraints|Invalid(Account|QOS)|DependencyNeverSatisfied|Reservation(Deleted|Invalid)")
+# Where slurmctld has a sentence for a reason, squeue prints that instead of its name.
+_IMPOSSIBLE = re.compile(
+    r"BadConstraints|Invalid(Account|QOS)|DependencyNeverSatisfied"
+    r"|Reservation(Deleted|Invalid| .+ (was deleted|is invalid))"
+)
 _IMPOSSIBLE_IN_A_PARTITION = re.compile(
     r"Partition(Time|Node)Limit|PartitionConfig|(Account|QOS)NotAllowed|MaxMemPerLimit|QOSMin\w+"
-    r"|(QOS|Assoc)Max\w*Per(Job|Node)\w*"
+    r"|(QOS|Assoc)Max\w*Per(Job|Node)\w*|.* permitted to use this partition.*"
 )
 _NEVER_LAUNCHED = re.compile(r"requeued.held|JobHoldMaxRequeue", re.I)
+_YOURS = "`sacctmgr show assoc user=$USER` lists yours."
 _LOWER = "Ask for less, or give the pool a `max:` so that such jobs go to another step."
 _ADVICE = {
-    "account": "Correct `account`. `sacctmgr show assoc user=$USER` lists yours.",
-    r"qos specification|InvalidQOS|QOSNotAllowed": "Correct `qos`. `sacctmgr show assoc user=$USER` lists yours.",
+    "group (not )?permitted": "Correct `partition`. `scontrol show partition` lists the groups that each allows.",
+    "qos specification|InvalidQOS|QOS ?Not ?(Allowed|permitted)": f"Correct `qos`. {_YOURS}",
+    "account": f"Correct `account`. {_YOURS}",
     r"feature|constraint": "Correct `constraint`. `sinfo -o '%P %f'` lists the features.",
     r"gres|generic resource": "Correct `gpus`, `gpu_type` or `--gres`. `sinfo -o '%P %G'` lists what there is.",
     "reservation": "Correct or remove its `--reservation`.",
@@ -43,9 +50,14 @@ def is_in_doubt(message: str) -> bool:
 
 def submit_limit(message: str) -> str | None:
     """The name of the limit on the number of jobs that was met, if that is all that is wrong."""
-    if "sleeping and retrying" in message:
+    if "sleeping and retrying" in message or "MaxJobCount limit" in message:
         return "MaxJobCount"
     return match[0] if (match := _SUBMIT_LIMIT.search(message)) else None
+
+
+def is_about_a_dependency(message: str) -> bool:
+    """From 23.02, that includes one on a job that slurmctld has forgotten, however it ended."""
+    return "Job dependency problem" in message
 
 
 def is_not_set_up(message: str) -> bool:
@@ -72,7 +84,7 @@ def of_submit(message: str, partitions: Iterable[str]) -> Verdict:
 
 
 def of_waiting(report: Report) -> Verdict | None:
-    """A job that may use several partitions shows the reason of just one, even while another would run it."""
+    """A job that may use several partitions or QOS shows the reason of just one, even while another would run it."""
     reason = report.reason or ""
     if _NEVER_LAUNCHED.search(reason):
         return Verdict(Cause.NODE, f"Slurm could not launch it, and held it: {reason}")

@@ -17,7 +17,7 @@ _OOM_STATUSES = ("253", "0:125")
 # The name is last, since nothing escapes the separator in it.
 _QUEUE = (
     "ArrayJobID ArrayTaskID State NodeList StartTime EndTime TimeLimit PreemptTime DerivedEC exit_code RestartCnt"
-    " Partition Reason Name"
+    " Partition QOS Reason Name"
 )
 _ACCOUNTS = "JobID,State,ExitCode,MaxRSS,NodeList,Start,End,Timelimit,UID,JobName"
 _JOB_ID = re.compile(r"(?P<job>\d+(?:\+\d+)?)(?:_(?P<tasks>\d+|\[.*\]))?(?:\.(?P<step>.+))?")
@@ -40,7 +40,7 @@ class Report(Struct, gc=False):
     reason: str | None = None
     was_preempted: bool = False
     restarts: int = 0
-    has_choice: bool = False  # Of partitions.
+    has_choice: bool = False  # Of partitions, or of QOS.
     # Only sacct knows these.
     is_from_accounts: bool = False
     owner: int | None = None
@@ -80,13 +80,13 @@ def is_out_of_memory(status: str) -> bool:
 
 
 def parse_queue(text: str) -> Iterator[Report]:
-    for row in _rows(text, 14):
-        job, task, state, nodes, start, end, limit, preempted, derived, status, restarts, partition, reason, name = row
+    for row in _rows(text, 15):
+        job, task, state, nodes, start, end, limit, preempted, derived, status, restarts, *choices, reason, name = row
         report = Report(job, notation.number(task), name, state, _nodes(nodes), *_times(start, end, limit))
         report.exit_code, report.signal = _exit(status)
         report.reason = None if reason == "None" else reason
         report.was_preempted = bool(notation.number(preempted))
-        report.restarts, report.has_choice = notation.number(restarts) or 0, "," in partition
+        report.restarts, report.has_choice = notation.number(restarts) or 0, "," in "".join(choices)
         if state == "OUT_OF_MEMORY" or is_out_of_memory(derived):
             report.out_of_memory = f"job {report.id}" if state == "OUT_OF_MEMORY" else f"a step of job {report.id}"
         yield report

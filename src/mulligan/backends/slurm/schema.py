@@ -23,10 +23,11 @@ _NOT_OPTIONS = {
     "requeue": "mulligan does the retrying",
     **dict.fromkeys(["wrap", "wait", "parsable", "quiet", "test-only", "help", "usage", "version"], _MULLIGANS),
 }
-_NO_SINGLETON = (
-    "--dependency=singleton would hold nothing back, since each attempt has a name of its own in Slurm."
-    " Remove it, and order the jobs with `needs`."
-)
+_NOT_DEPENDENCIES = {
+    "singleton": "would hold nothing back, since each attempt has a name of its own in Slurm."
+    " Remove it, and order the jobs with `needs`.",
+    "aftercorr": "would pair the wrong tasks, since mulligan numbers its arrays itself. Write afterok, or use `needs`.",
+}
 _SIGNAL = re.compile(r"(?:(?P<flags>[RB]{1,2}):)?(?:SIG)?(?P<name>[A-Z][A-Z0-9]*|[0-9]+)(?:@(?P<lead>[0-9]+))?", re.I)
 _DEFAULT_LEAD = 60
 _CANNOT_GROW = {"mem": "0+[a-z]*", "time": "[0:-]+|-1|unlimited|infinite"}  # All of a node's memory, and no limit.
@@ -80,8 +81,9 @@ def _options(value: Any) -> dict[str, str | None]:
     options = dict(_option(key.removeprefix("--"), setting) for key, setting in written.items())
     if options.get("signal") and warning(options)[1] is None:
         raise ValueError(f"--signal={options['signal']} is not like B:USR1@120.")
-    if "singleton" in (options.get("dependency") or ""):
-        raise ValueError(_NO_SINGLETON)
+    for kind, problem in _NOT_DEPENDENCIES.items():
+        if kind in (options.get("dependency") or ""):
+            raise ValueError(f"--dependency={kind} {problem}")
     return options
 
 

@@ -80,7 +80,7 @@ def _verdict(report: Report, record: Record) -> Verdict | None:
         )
     if out_of_memory:  # A job that has lost a process may then hang until anything else ends it.
         return Verdict(Cause.MEMORY, out_of_memory)
-    if state == "PREEMPTED" or _was_preempted_gracefully(report, record):
+    if _was_preempted(report, record):
         return Verdict(
             Cause.PREEMPTED,
             "Slurm reported PREEMPTED" if state == "PREEMPTED" else "Slurm preempted it, with a grace time",
@@ -118,10 +118,10 @@ def _out_of_memory(report: Report, record: Record) -> str:
     return ""
 
 
-def _was_preempted_gracefully(report: Report, record: Record) -> bool:
-    """A job that finished within its grace time, and was sent no signal, has simply finished."""
+def _was_preempted(report: Report, record: Record) -> bool:
+    """A job that finished within its grace time, and was sent no signal, has simply finished, whatever its state."""
     is_known_untouched = report.is_from_accounts and _finished_untouched(report, record)
-    return (report.was_preempted or record.was_preempted) and not is_known_untouched
+    return (report.state == "PREEMPTED" or report.was_preempted or record.was_preempted) and not is_known_untouched
 
 
 def _finished_untouched(report: Report, record: Record) -> bool:
