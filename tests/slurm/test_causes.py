@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from slurm_lab import pool
+from slurm_lab import pool, stand_in
 from support import allocate, until, wait_until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(300)]
@@ -291,8 +291,7 @@ def test_diagnose_explains_any_job(project, slurm):
     assert "PENDING (JobHeldUser)" in project("diagnose", "--slurm", held, expect=2).stderr
     assert "knows no job" in project("diagnose", "--slurm", "999999", expect=2).stderr
 
-    project.write("bin/scontrol", "#!/bin/sh\nexit 1")  # As when only accounting remembers it.
-    project.env["PATH"] = f"{project.path}/bin:{project.env['PATH']}"
+    stand_in(project, "scontrol", "exit 1")  # As when only accounting remembers it.
     assert diagnosis(jobs["disk"])["cause"] == "disk"
 
 
