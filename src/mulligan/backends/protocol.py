@@ -61,6 +61,7 @@ class Launch(Struct, frozen=True):
     workdir: str
     env: Mapping[str, str]
     outputs: tuple[str, ...] = ()
+    keeps_outputs: bool = False  # If not, an attempt must start without them. On a shared disk the engine sees to that.
     checkpoint: str | None = None
     image: str | None = None
     settings: Mapping[str, Any] = {}

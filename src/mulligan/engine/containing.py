@@ -7,12 +7,21 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from mulligan.backends.protocol import Launch
+from mulligan.backends.registry import backend_class
 from mulligan.containers.orders import WARNING, Order, divided
 from mulligan.engine.digests import digest
 from mulligan.model.pools import ContainerEngine
 
 
-def contained(launch: Launch, engine: ContainerEngine, state_directory: str, run_directory: str | None) -> Launch:
+def contained(launch: Launch, state_directory: str, run_directory: str | None = None) -> Launch:
+    pool = launch.handle.pool
+    engine_of = backend_class(pool.backend).schema.container_engine if launch.image else None
+    if not (engine := engine_of and engine_of(pool)):
+        return launch
+    return _through(launch, engine, state_directory, run_directory)
+
+
+def _through(launch: Launch, engine: ContainerEngine, state_directory: str, run_directory: str | None) -> Launch:
     assert launch.image
     program = _remembered(engine.program, Path(run_directory, "containers")) if run_directory else engine.program
     if not program:

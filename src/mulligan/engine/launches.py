@@ -10,8 +10,10 @@ from msgspec.structs import replace
 from mulligan.backends.protocol import Handle, Launch, Written
 from mulligan.backends.registry import backend_class
 from mulligan.engine.board import Board
+from mulligan.engine.containing import contained
 from mulligan.engine.graph import Node
-from mulligan.engine.snapshots import shelf_of
+from mulligan.engine.snapshots import in_bundle
+from mulligan.engine.staging import staged, staging_root
 from mulligan.ledger.records import AttemptRecord
 from mulligan.model.causes import Cause
 from mulligan.model.jobs import Command, Entry, Hook, Job, Plan, Script
@@ -65,14 +67,14 @@ def attempt_launch(
     is_awaited = board.pools[attempt.pool].submit_ahead and board.graph.is_needed(node)
     has_run_before = any(it.started for it in earlier)
     launch = replace(launch, avoid=avoid, after=after, is_awaited=is_awaited, has_run_before=has_run_before)
-    launch = _in_bundle(launch, board, node) if facts.job.entry.bundle else launch
-    return _staged(_contained(launch, board.book.state_directory, board.book.layout.directory))
+    launch = in_bundle(launch, board.book, facts.job.entry, node.record.id) if facts.job.entry.bundle else launch
+    return staged(contained(launch, board.book.state_directory, board.book.layout.directory))
 
 
 def first_launch(plan: Plan, job: Job, pool: Pool, size: Resources) -> Launch:
     """As it would be, with capitals for what only a real run has, and without its bundle."""
     facts = _Facts(plan.name, job, size, "/STATE/CHECKPOINT", 1, pool.name)
-    return _staged(_contained(_launch(facts, Handle("KEY", pool, size, "/STATE/LOG"), plan.directory), "/STATE"))
+    return staged(contained(_launch(facts, Handle("KEY", pool, size, "/STATE/LOG"), plan.directory), "/STATE"))
 
 
 def _launch(facts: _Facts, handle: Handle, directory: str) -> Launch:
@@ -82,7 +84,7 @@ def _launch(facts: _Facts, handle: Handle, directory: str) -> Launch:
     if entry.staging:
         staging = _staging(entry.staging, values, directory)
         own = backend_class(handle.pool.backend).schema.own_staging
-        files = staging.variables(own.root(image) if own else _staging_root(facts.checkpoint, handle))
+        files = staging.variables(own.root(image) if own else staging_root(facts.checkpoint, handle))
     values |= files
     return Launch(
         handle,
@@ -91,6 +93,7 @@ def _launch(facts: _Facts, handle: Handle, directory: str) -> Launch:
         _path(directory, entry.workdir, values),
         facts.env(values, files),
         outputs=tuple(_path(directory, output, values) for output in entry.outputs),
+        keeps_outputs=entry.keeps_outputs,
         checkpoint=facts.checkpoint,
         image=image,
         settings=entry.settings.get(handle.pool.backend, {}),
@@ -111,46 +114,6 @@ def _staging(templates: Staging, values: Mapping[str, str], directory: str) -> S
         return os.path.abspath(os.path.join(directory, os.path.expanduser(url))) + "/" * url.endswith("/")
 
     return templates.mapped(located)
-
-
-def _staging_root(checkpoint: str, handle: Handle) -> str:
-    return f"{checkpoint}.staged/{handle.key}"
-
-
-def _staged(launch: Launch) -> Launch:
-    """A backend that shares the disk sees only another command."""
-    if not launch.staging or backend_class(launch.handle.pool.backend).schema.own_staging:
-        return launch
-    from mulligan.staging.orders import Order
-
-    order = Order(launch.staging, _staging_root(launch.checkpoint or "", launch.handle), launch.outputs, launch.command)
-    return replace(launch, command=order.argv(), staging=NO_STAGING)
-
-
-def _contained(launch: Launch, state_directory: str, run_directory: str | None = None) -> Launch:
-    pool = launch.handle.pool
-    engine_of = backend_class(pool.backend).schema.container_engine if launch.image else None
-    if not (engine := engine_of and engine_of(pool)):
-        return launch
-    from mulligan.engine.containing import contained
-
-    return contained(launch, engine, state_directory, run_directory)
-
-
-def _in_bundle(launch: Launch, board: Board, node: Node) -> Launch:
-    """A backend sees only another shell command, so every backend can run one."""
-    from mulligan.bundles.unpacking import bundled
-
-    assert node.job
-    assert launch.directory
-    assert launch.written
-    entry, shelf = node.job.entry, shelf_of(board.book)
-    assert entry.bundle
-    archive, shares_a_disk = shelf.archive(entry.bundle), backend_class(launch.handle.pool.backend).schema.shares_a_disk
-    copy = shelf.copy(entry.bundle, archive, node.record.id) if shares_a_disk else None
-    command = entry.command if isinstance(entry.command, Script) else launch.command
-    text = bundled(command, launch.written.workdir, entry.bundle, launch.directory, archive, copy)
-    return replace(launch, command=text, workdir=launch.directory, written=Written(".", launch.written.outputs))
 
 
 def job_hook_launch(board: Board, node: Node, attempt: AttemptRecord | None, hook: Hook, handle: Handle) -> Launch:

@@ -10,6 +10,7 @@ from mulligan.backends.protocol import AttemptUpdate, Ended, Queued, Started
 from mulligan.engine import notices, refunds, stalls
 from mulligan.engine.board import Board
 from mulligan.engine.brakes import Brakes
+from mulligan.engine.diagnosing import diagnose_attempt
 from mulligan.engine.digests import command_digest
 from mulligan.engine.fleet import ONLY_IF_QUEUED
 from mulligan.engine.graph import Node
@@ -100,6 +101,7 @@ class Outcomes:
         ended = attempt.ended = evidence.ended or now
         attempt.started, attempt.node = evidence.started, evidence.node or attempt.node
         attempt.exit_code, attempt.peak_memory = evidence.exit_code, evidence.peak_memory
+        attempt.remark = evidence.remark and printable(evidence.remark)
         if (price := self._board.pools[attempt.pool].price) and attempt.started:
             attempt.cost = price.of(attempt.resources, max(0, ended - attempt.started))
         if evidence.succeeded:
@@ -115,7 +117,7 @@ class Outcomes:
         if was_stopped and attempt.stop is not Stop.STALL:
             self._stopped(node, attempt, ended)
             return
-        diagnosis = stalls.diagnosis_of(node) if was_stopped else _diagnose(node, evidence)
+        diagnosis = stalls.diagnosis_of(node) if was_stopped else diagnose_attempt(node.job, evidence)
         if (dimension := growth.DIMENSION.get(diagnosis.cause)) and (imposed := evidence.limits.get(dimension)):
             attempt.resources = attempt.resources.having(dimension, imposed)  # So that a site's default can grow too.
         self._failed(node, attempt, diagnosis, ended)
@@ -222,12 +224,6 @@ class Outcomes:
     def _close(self, node: Node, attempt: AttemptRecord) -> None:
         self._book.save_attempt(attempt)
         self._news.append(lambda observer: observer.ended(node.record, attempt))
-
-
-def _diagnose(node: Node, evidence: Evidence) -> Diagnosis:
-    from mulligan.diagnosis import diagnose  # A run without failures never pays for loading it.
-
-    return diagnose(evidence, node.job.entry.rules, node.job.values) if node.job else diagnose(evidence)
 
 
 def _difference(size: Resources, requested: Resources) -> Resources:

@@ -1,8 +1,12 @@
 """When a run's code is snapshotted: as it starts, when a bundle is new to it, and on `retry`."""
 
+from msgspec.structs import replace
+
+from mulligan.backends.protocol import Launch, Written
+from mulligan.backends.registry import backend_class
 from mulligan.bundles.shelf import Shelf, distinct
 from mulligan.ledger.book import Book
-from mulligan.model.jobs import Bundle, Plan
+from mulligan.model.jobs import Bundle, Entry, Plan, Script
 from mulligan.model.text import plural
 from mulligan.model.units import format_size
 
@@ -20,6 +24,21 @@ def complete(book: Book, plan: Plan) -> None:
     """Those that the run already has stay as they are."""
     shelf = shelf_of(book)
     shelf.pin(shelf.pack(shelf.missing(_bundles(plan)), plan.directory))
+
+
+def in_bundle(launch: Launch, book: Book, entry: Entry, job_id: int) -> Launch:
+    """A backend sees only another shell command, so every backend can run one."""
+    from mulligan.bundles.unpacking import bundled
+
+    assert launch.directory
+    assert launch.written
+    shelf = shelf_of(book)
+    assert entry.bundle
+    archive, shares_a_disk = shelf.archive(entry.bundle), backend_class(launch.handle.pool.backend).schema.shares_a_disk
+    copy = shelf.copy(entry.bundle, archive, job_id) if shares_a_disk else None
+    command = entry.command if isinstance(entry.command, Script) else launch.command
+    text = bundled(command, launch.written.workdir, entry.bundle, launch.directory, archive, copy)
+    return replace(launch, command=text, workdir=launch.directory, written=Written(".", launch.written.outputs))
 
 
 def describe(plan: Plan) -> list[str]:

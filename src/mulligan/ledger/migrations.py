@@ -98,4 +98,11 @@ CREATE INDEX hooks_by_run ON hooks (run_id);
 CREATE INDEX hooks_by_job ON hooks (job_id);
 """
 
-MIGRATIONS: tuple[str, ...] = (_FORMAT_1,)
+_FORMAT_2 = """
+-- JSON: a digest of the value of each inherited variable that the run's commands name, and that was set.
+ALTER TABLE runs ADD COLUMN variables TEXT NOT NULL DEFAULT '{}';
+
+ALTER TABLE attempts ADD COLUMN remark TEXT;  -- What else its backend had to say, even of a success.
+"""
+
+MIGRATIONS: tuple[str, ...] = (_FORMAT_1, _FORMAT_2)

@@ -39,6 +39,7 @@ class RunRecord(Struct):
     holder_pid: int | None = None
     renewed: float | None = None
     notice: str | None = None
+    variables: Mapping[str, int] = {}
 
 
 class JobRecord(Struct, gc=False):
@@ -96,6 +97,7 @@ class AttemptRecord(Struct, gc=False):
     decision: str | None = None
     refund: Refund | None = None
     lesson: str | None = None
+    remark: str | None = None
 
 
 class HookKind(StrEnum):
@@ -180,6 +182,7 @@ RUNS = Table(
     state=_as_name(RunState),
     cancelled=_FLAG,
     pools=_as_json(dict[str, Pool]),
+    variables=_as_json(dict[str, int]),
 )
 JOBS = Table("jobs", JobRecord, 1, requested=_RESOURCES, grown=_RESOURCES, state=_as_name(JobState), removed=_FLAG)
 ATTEMPTS = Table(

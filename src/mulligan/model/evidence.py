@@ -29,6 +29,7 @@ class Evidence(Struct, frozen=True):
     node: str | None = None
     started: float | None = None  # None if the command never started.
     ended: float | None = None
+    remark: str | None = None  # What `why` should add even to a success, such as that leftover processes were stopped.
 
     @property
     def succeeded(self) -> bool:

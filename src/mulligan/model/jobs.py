@@ -82,6 +82,7 @@ class Entry(Struct, frozen=True):
     warning: TimeWarning | None = None
     bundle: Bundle | None = None
     staging: Staging = NO_STAGING
+    keeps_outputs: bool = False  # They are not set aside, since the job resumes them or updates them in place.
 
     def variables(self, values: tuple[str, ...]) -> dict[str, str]:
         row = dict(zip(self.columns, values, strict=True))

@@ -74,6 +74,7 @@ class BackendSchema(Struct, frozen=True):
     job_keys: Mapping[str, Converter] = {}
     runs_images: bool = False
     container_engine: Callable[[Pool], ContainerEngine | None] | None = None  # Or finds a program that does.
+    software_keys: tuple[str, ...] = ()  # The settings that choose its software, so that an edit makes a job stale.
     submits_ahead: bool = False
     shares_a_disk: bool = False  # So its log and checkpoint can be watched, and it can be sent a warning.
     own_staging: OwnStaging | None = None

@@ -57,6 +57,7 @@ def _job(backends: Mapping[str, BackendSchema]) -> Schema:
         "rules": ("Your own diagnoses. The first that matches wins.", _one_or_many(rule)),
         "inputs": ("URLs to fetch before the command.", _ANYTHING),
         "outputs": ("Files that must exist after exit 0, or URLs to publish.", _ANYTHING),
+        "keep_outputs": ("Leave the outputs in place before and after an attempt, to resume or update them.", _VALUE),
         "env": ("Variables. No shell reads the values.", _by_name(_VALUE)),
         "workdir": ("Where the command starts.", _VALUE),
         "image": ("A container image.", _VALUE),

@@ -157,8 +157,10 @@ class _Planner:
             pools = listed(self._pools.by_name)
             raise node.error(f'job {quoted(name)} must say where it runs. Give it a "pool" or a "ladder" of: {pools}.')
         image = self._source.image or settings.image
-        if image and (doubt := self._pools.doubt_about_images(ladder)):
-            self._warnings.append(settings.written.get("image", Node(image, "--image")).warning(doubt))
+        if image:
+            self._pools.check_image(
+                Node(image, "--image") if self._source.image else settings.written["image"], ladder, self._warnings
+            )
         self._require_a_shared_disk(settings, ladder)
         return Entry(
             name=name,
@@ -178,6 +180,7 @@ class _Planner:
             stall=settings.stall,
             warning=settings.warning,
             staging=self._staging(settings),
+            keeps_outputs=settings.keep_outputs,
         )
 
     def _bundled(self, entry: Entry, bundle: Bundle | None, node: Node) -> Entry:

@@ -47,7 +47,11 @@ class Pools:
             raise node.error("this ladder has no steps. List its pools, cheapest first.")
         return tuple(map(self._step, node.items()))
 
-    def doubt_about_images(self, ladder: Ladder) -> str | None:
+    def check_image(self, image: Node, ladder: Ladder, warnings: list[str]) -> None:
+        if doubt := self._doubt_about_images(ladder):
+            warnings.append(image.warning(doubt))
+
+    def _doubt_about_images(self, ladder: Ladder) -> str | None:
         schemas = [(step.pool, self.backends[step.pool.backend]) for step in ladder]
         engines = [(pool, it.container_engine and it.container_engine(pool)) for pool, it in schemas]
         for pool, engine in engines:

@@ -75,6 +75,7 @@ class Settings(Struct, frozen=True):
     stall: float | None = None
     warning: TimeWarning | None = None
     bundle: Bundle | None = None
+    keep_outputs: bool = False
 
 
 UNSET = Settings()
@@ -102,6 +103,7 @@ class SettingsReader:
             "env": _env,
             "workdir": Node.filled,
             "outputs": checked_outputs,
+            "keep_outputs": Node.boolean,
             "image": Node.filled,
             "cleanup": read_hook,
             "on_give_up": read_hook,

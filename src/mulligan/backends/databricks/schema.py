@@ -94,6 +94,7 @@ SCHEMA = BackendSchema(
         "host": _not_here,
         "token": _not_here,
     },
+    software_keys=("git_source", "libraries", "spark_conf"),
     job_keys={
         "spark_python_task": lambda value: _task("spark_python_task", "python_file", value=value),
         "python_wheel_task": lambda value: _task("python_wheel_task", "package_name", "entry_point", value=value),

@@ -118,6 +118,7 @@ _KEYS: Mapping[str, Converter] = {
 SCHEMA = BackendSchema(
     {**_KEYS, "poll_interval": lambda value: parse_duration(_text(value))},
     _KEYS,
+    software_keys=("setup",),
     submits_ahead=True,
     shares_a_disk=True,
 )

@@ -47,6 +47,8 @@ def _rows(job: JobRecord, attempt: AttemptRecord, shows_limits: bool) -> Iterato
     yield [str(attempt.number), attempt.pool, attempt.node or "", memory, took, *_outcome(attempt)]
     if attempt.lesson:
         yield [*[""] * 6, f"(launched {attempt.lesson})"]
+    if attempt.remark:
+        yield [*[""] * 6, f"({attempt.remark})"]
     if attempt.decision:
         yield [*[""] * 6, f"-> {attempt.decision}"]
     if attempt.number == job.granted_after:
