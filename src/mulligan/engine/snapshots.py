@@ -1,5 +1,8 @@
 """When a run's code is snapshotted: as it starts, when a bundle is new to it, and on `retry`."""
 
+import os
+from collections.abc import Mapping
+
 from msgspec.structs import replace
 
 from mulligan.backends.protocol import Launch, Written
@@ -24,6 +27,14 @@ def complete(book: Book, plan: Plan) -> None:
     """Those that the run already has stay as they are."""
     shelf = shelf_of(book)
     shelf.pin(shelf.pack(shelf.missing(_bundles(plan)), plan.directory))
+
+
+def fingerprints(book: Book, plan: Plan, bundle: Bundle) -> Mapping[str, str]:
+    """Map the live path of each code file in the pinned snapshot to the SHA-256 of its contents there."""
+    from mulligan.bundles.fingerprints import by_live_path
+
+    archive = shelf_of(book).archive(bundle)
+    return by_live_path(archive, bundle, plan.directory) if os.path.exists(archive) else {}
 
 
 def in_bundle(launch: Launch, book: Book, entry: Entry, job_id: int) -> Launch:
