@@ -32,7 +32,7 @@ def _by_name(archive: str) -> dict[str, str]:
         return dict(json.load(file))
     with tarfile.open(archive) as tar:
         files = ((member.name, tar.extractfile(member)) for member in tar if member.isfile())
-        digests = {name: hashlib.file_digest(file, "sha256").hexdigest() for name, file in files}  # type: ignore[arg-type]
+        digests = {name: hashlib.sha256(file.read()).hexdigest() for name, file in files if file}
     with suppress(OSError), open(saved, "w") as file:
         json.dump(digests, file)
     return digests
