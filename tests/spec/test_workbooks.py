@@ -93,4 +93,4 @@ def test_a_damaged_workbook_is_refused(project, refusal):
 def test_the_missing_extra_is_named(project, refusal, monkeypatch):
     data = workbook(data=[["id"], ["a"]])
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    assert "mulligan[xlsx]" in refusal(project.table, data, "t.xlsx")
+    assert "pip install openpyxl" in refusal(project.table, data, "t.xlsx")

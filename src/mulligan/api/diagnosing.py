@@ -32,7 +32,7 @@ def diagnose(
         evidence = evidence_of(failure)
         found = diagnose_exception(failure, evidence if exit_code is None else ended(exit_code, evidence.log), own)
     else:
-        found = diagnosis.diagnose(ended(exit_code, _log(failure)), [rule.rule for rule in own if rule.fits(None)])
+        found = _diagnose(ended(exit_code, _log(failure)), [rule.rule for rule in own if rule.fits(None)])
     return results.Diagnosis(
         cause=found.cause, evidence=found.evidence, fingerprint=found.fingerprint, advice=found.advice
     )
@@ -42,9 +42,7 @@ def diagnose_exception(error: BaseException, evidence: Evidence, own: Sequence[O
     rules: list[retry.Rule] = []
     for rule in (candidate.rule for candidate in own if candidate.fits(error)):
         if rule.log is None and rule.exit_codes is None:  # It has matched, so only earlier rules can outrank it.
-            found = diagnosis.diagnose(
-                replace(evidence, verdict=Verdict(rule.cause, summary(error), rule.advice)), rules
-            )
+            found = _diagnose(replace(evidence, verdict=Verdict(rule.cause, summary(error), rule.advice)), rules)
             return replace(found, basis=Basis.RULE)
         rules.append(rule)
     found = _with_its_type(error, evidence, rules)
@@ -56,11 +54,15 @@ def diagnose_exception(error: BaseException, evidence: Evidence, own: Sequence[O
 
 
 def _with_its_type(error: BaseException, evidence: Evidence, rules: Sequence[retry.Rule]) -> Diagnosis:
-    found = diagnosis.diagnose(evidence, rules)
+    found = _diagnose(evidence, rules)
     # A type is vaguer than a message: a ConnectionError can be about a bad certificate.
     is_vague = found.cause in (Cause.ERROR, Cause.UNKNOWN) and found.basis in (Basis.LOG, Basis.NOTHING)
     verdict = verdict_by_type(error) if is_vague else None
-    return diagnosis.diagnose(replace(evidence, verdict=verdict)) if verdict else found
+    return _diagnose(replace(evidence, verdict=verdict), ()) if verdict else found
+
+
+def _diagnose(evidence: Evidence, rules: Sequence[retry.Rule]) -> Diagnosis:
+    return diagnosis.diagnose(evidence, rules, environments=[os.environ])
 
 
 def _log(failure: object) -> str:

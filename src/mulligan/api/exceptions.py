@@ -1,5 +1,6 @@
 """An exception as evidence: the log that it would have left, its subprocess's status, and what its type says."""
 
+import os
 import sys
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
@@ -9,11 +10,13 @@ from traceback import format_exception_only, walk_tb
 from mulligan.model.causes import Cause
 from mulligan.model.errors import InputError
 from mulligan.model.evidence import LOG_END_BYTES, Evidence, Verdict
+from mulligan.model.masking import mask_part
 from mulligan.model.text import printable
 
 NOTE = "mulligan gave up"
 
 _MOST_EXCEPTIONS, _MOST_FRAMES = 30, 5
+_LONGEST_SUMMARY = 1000
 _CAUSED = "\nThe above exception was the direct cause of the following exception:\n\n"
 _HANDLED = "\nDuring handling of the above exception, another exception occurred:\n\n"
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
@@ -95,7 +98,8 @@ def causes_of(error: BaseException) -> list[BaseException]:
 
 
 def summary(error: BaseException) -> str:
-    return printable(" ".join(_message(error)[:1000].split()))
+    """Give an exception's class and message as one line, with its secrets masked."""
+    return printable(" ".join(mask_part(_message(error), 0, _LONGEST_SUMMARY, os.environ).split()))
 
 
 def _chain(error: BaseException, seen: set[int]) -> Iterator[str]:

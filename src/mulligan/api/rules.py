@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mulligan.api.exceptions import causes_of
+from mulligan.api.exceptions import causes_of, summary
 from mulligan.api.policies import Rule as WrittenRule
 from mulligan.model.errors import InputError
 from mulligan.model.retry import Rule
@@ -34,7 +34,7 @@ class OwnRule(Struct, frozen=True):
         try:
             return self.when is None or bool(self.when(error))
         except Exception as fault:  # It must not hide the failure that it was asked about.
-            logging.getLogger("mulligan").warning('A rule was skipped, since its "when" raised %r.', fault)
+            logging.getLogger("mulligan").warning('A rule was skipped, since its "when" raised %s.', summary(fault))
             return False
 
 

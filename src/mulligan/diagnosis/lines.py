@@ -1,9 +1,13 @@
 """A raw log as plain lines, and a line without the stamps that loggers and launchers put before it."""
 
 import re
+from collections.abc import Mapping, Sequence
 
 from mulligan.model.evidence import LOG_END_BYTES
+from mulligan.model.masking import mask_part
 from mulligan.model.text import printable
+
+Environments = Sequence[Mapping[str, str]]
 
 _WIDEST = 1500
 _OVERLAP = 150
@@ -43,6 +47,12 @@ def split(text: str) -> list[str]:
     step = _WIDEST - _OVERLAP
     pieces = (line[at : at + _WIDEST] for line in lines for at in range(0, max(len(line) - _OVERLAP, 1), step))
     return [piece for piece in pieces if not piece.isspace()]
+
+
+def masked(line: str, text: str, environments: Environments, end: int | None = None) -> str:
+    """Mask the secrets in `line[:end]`. The line may be a piece of a longer one in the text, cut through a secret."""
+    start = text.rfind(line)
+    return mask_part(text, start, start + len(line[:end]), *environments)
 
 
 def message_start(line: str) -> int:

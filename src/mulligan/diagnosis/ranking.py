@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from mulligan.diagnosis import advice
 from mulligan.diagnosis.findings import Weight
 from mulligan.diagnosis.fingerprints import fingerprint
-from mulligan.diagnosis.lines import plain, quote, shorten
+from mulligan.diagnosis.lines import Environments, plain, quote, shorten
 from mulligan.diagnosis.reading import Reading, read
 from mulligan.diagnosis.rules import Ruling, apply_rules
 from mulligan.diagnosis.statuses import SIGKILL, Status, signal_of, status_of
 from mulligan.model.causes import Cause
 from mulligan.model.evidence import Basis, Diagnosis, Evidence
+from mulligan.model.masking import mask
 from mulligan.model.retry import Rule
 from mulligan.model.units import format_size
 
@@ -25,10 +26,16 @@ _FAILED_LOAD = re.compile(r"(?i)input/output error|stale (?:nfs )?file|transport
 _REASONS_TO_KILL = frozenset({Cause.PREEMPTED, Cause.NODE, Cause.MEMORY, Cause.DISK, Cause.TIMEOUT, Cause.CANCELLED})
 
 
-def diagnose(evidence: Evidence, rules: Sequence[Rule] = (), own_values: Sequence[str] = ()) -> Diagnosis:
-    """`own_values` are the job's name and its row's values, which the fingerprint ignores."""
-    case = _Case(evidence, own_values)
-    ruling = apply_rules(rules, evidence.exit_code, case.text)
+def diagnose(
+    evidence: Evidence, rules: Sequence[Rule] = (), own_values: Sequence[str] = (), environments: Environments = ()
+) -> Diagnosis:
+    """Find the cause of a failure. Whatever the result quotes has its secrets masked.
+
+    `own_values` are the job's name and its row's values, which the fingerprint ignores. `environments` hold the
+    variables that the job could read, so that the values of the secret ones are masked too.
+    """
+    case = _Case(evidence, own_values, environments)
+    ruling = apply_rules(rules, evidence.exit_code, case.text, environments)
     found = (
         case.by_rule(ruling)
         or case.by_verdict()
@@ -42,34 +49,37 @@ def diagnose(evidence: Evidence, rules: Sequence[Rule] = (), own_values: Sequenc
 
 
 class _Case:
-    def __init__(self, evidence: Evidence, own_values: Sequence[str]) -> None:
+    def __init__(self, evidence: Evidence, own_values: Sequence[str], environments: Environments) -> None:
         self.evidence = evidence
         self.own_values = own_values
+        self.environments = environments
         self.text = plain(evidence.log)
 
     @cached_property
     def reading(self) -> Reading | None:
-        return read(self.text)
+        return read(self.text, self.environments)
 
     def by_rule(self, ruling: Ruling) -> Diagnosis | None:
         rule = ruling.rule
         if not rule:
             return None
+        tip = rule.advice and self._masked(rule.advice)
         if ruling.line and ruling.line.strip():
             line = quote(ruling.line)
-            return Diagnosis(rule.cause, line, Basis.RULE, fingerprint(line, self.own_values), rule.advice)
+            return Diagnosis(rule.cause, line, Basis.RULE, fingerprint(line, self.own_values), tip)
         text = f"{self._exit()}, which a rule calls {rule.cause}"
-        return Diagnosis(rule.cause, text, Basis.RULE, self._log_fingerprint(), rule.advice)
+        return Diagnosis(rule.cause, text, Basis.RULE, self._log_fingerprint(), tip)
 
     def by_verdict(self) -> Diagnosis | None:
         verdict = self.evidence.verdict
         if not verdict:
             return None
+        text = self._masked(verdict.text)
         mark = None
         if verdict.cause in (Cause.ERROR, Cause.CONFIG):
-            mark = self._log_fingerprint() or fingerprint(verdict.text, self.own_values)
-        tip = verdict.advice or self._log_advice(verdict.cause)
-        return Diagnosis(verdict.cause, verdict.text, Basis.PLATFORM, mark, tip)
+            mark = self._log_fingerprint() or fingerprint(text, self.own_values)
+        tip = self._masked(verdict.advice) if verdict.advice else self._log_advice(verdict.cause)
+        return Diagnosis(verdict.cause, text, Basis.PLATFORM, mark, tip)
 
     def by_measurement(self) -> Diagnosis | None:
         peak, limit = self.evidence.peak_memory, self.evidence.limits.memory
@@ -89,7 +99,7 @@ class _Case:
         reading = self.reading
         if reading and reading.cause is not Cause.ERROR and reading.weight >= Weight.CLEAR and not reading.outlived:
             return self.by_log()
-        text = f"exit 0, but it did not write {missing[0]}"
+        text = f"exit 0, but it did not write {self._masked(missing[0])}"
         more = f" and {len(missing) - 1:,} more" if missing[1:] else ""
         mark = fingerprint(text, self.own_values)
         return Diagnosis(Cause.ERROR, text + more, Basis.EXIT_STATUS, mark, advice.MISSING_OUTPUT)
@@ -114,6 +124,9 @@ class _Case:
         if not reading:
             return Diagnosis(Cause.UNKNOWN, f"{self._exit()}, and the log is empty", Basis.NOTHING)
         return Diagnosis(reading.cause, reading.evidence, Basis.LOG, self._log_fingerprint(), reading.advice)
+
+    def _masked(self, text: str) -> str:
+        return mask(plain(text), *self.environments)
 
     def _exit(self) -> str:
         code = self.evidence.exit_code

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from mulligan.diagnosis import tone
 from mulligan.diagnosis.findings import LASTING, Finding, Weight, findings
 from mulligan.diagnosis.guesses import guess
-from mulligan.diagnosis.lines import message, quote, rank, split
+from mulligan.diagnosis.lines import Environments, masked, message, quote, rank, split
 from mulligan.diagnosis.matching import distinct, matches
 from mulligan.diagnosis.mentions import is_frame, is_quotation
 from mulligan.diagnosis.places import place
@@ -34,8 +34,8 @@ class Reading(Struct, frozen=True):
     outlived: bool = False
 
 
-def read(text: str) -> Reading | None:
-    """None for a log with no text."""
+def read(text: str, environments: Environments = ()) -> Reading | None:
+    """Find the root cause, or None in a log with no text. Secrets are masked only in what is quoted."""
     lines = split(text)
     if not lines:
         return None
@@ -44,15 +44,17 @@ def read(text: str) -> Reading | None:
     found = findings(lines, lowered, matched)
     root = _root_cause(lines, found) if found else Finding(len(lines) - 1, 0, Cause.ERROR, Weight.NONE)
     root = guess(root, lines, matched) or root
-    line = _with_its_sequel(lines, root.index)
-    evidence = quote(line, root.position)
+    line = _with_its_sequel(*(masked(one, text, environments) for one in lines[root.index : root.index + 2]))
+    position = len(masked(lines[root.index], text, environments, root.position))
+    evidence = quote(line, position)
     identity = evidence if message(line).startswith("{") else message(line)
     return Reading(root.cause, root.weight, evidence, identity, place(lines, root.index), root.advice, root.outlived)
 
 
-def _with_its_sequel(lines: list[str], index: int) -> str:
+def _with_its_sequel(line: str, following: str = "") -> str:
     """Rust, R and C++ put the message on the line after the one that announces it."""
-    line, following = lines[index].rstrip(), message(lines[index + 1]) if index + 1 < len(lines) else ""
+    line = line.rstrip()
+    following = message(following)
     if following and (line.endswith(":") or following.startswith("what():")) and not is_frame(following):
         return f"{line} {following}"
     return line

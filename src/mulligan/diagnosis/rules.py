@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from mulligan.diagnosis.lines import shorten
+from mulligan.diagnosis.lines import Environments, shorten
+from mulligan.model.masking import mask, mask_part
 from mulligan.model.retry import Rule
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ _TOKEN = r"(?s)\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\{([\d\s]++)(?:,[\d\s]*+)?\}|."
 
 class Ruling(Struct, frozen=True):
     rule: Rule | None = None
-    line: str | None = None  # Where its pattern matched.
+    line: str | None = None  # Where its pattern matched, with secrets masked.
     skipped: tuple[str, ...] = ()  # A sentence for each pattern that could not be used.
 
 
@@ -30,7 +31,8 @@ def check_pattern(pattern: str) -> None:
     _compile(pattern)
 
 
-def apply_rules(rules: Sequence[Rule], exit_code: int | None, log: str) -> Ruling:
+def apply_rules(rules: Sequence[Rule], exit_code: int | None, log: str, environments: Environments = ()) -> Ruling:
+    """Find the first rule that matches the log as it was written."""
     skipped: list[str] = []
     for rule in rules:
         if rule.exit_codes is not None and exit_code not in rule.exit_codes:
@@ -40,20 +42,19 @@ def apply_rules(rules: Sequence[Rule], exit_code: int | None, log: str) -> Rulin
         try:
             match = _compile(rule.log).search(log, timeout=_SECONDS_A_PATTERN)
         except (TimeoutError, MemoryError):
-            skipped.append(
-                f'The rule with the pattern "{shorten(rule.log, 60)}" timed out and was skipped: simplify it.'
-            )
+            shown = shorten(mask(rule.log, *environments), 60)
+            skipped.append(f'The rule with the pattern "{shown}" timed out and was skipped: simplify it.')
         except ValueError as error:
             skipped.append(f"A rule was skipped. {error}")
         else:
             if match:
-                return Ruling(rule, _line_at(log, match.start()), tuple(skipped))
+                return Ruling(rule, _line_at(log, match.start(), environments), tuple(skipped))
     return Ruling(skipped=tuple(skipped))
 
 
-def _line_at(log: str, position: int) -> str:
+def _line_at(log: str, position: int, environments: Environments) -> str:
     start = max(log.rfind("\n", 0, position) + 1, position - 100)
-    return log[start : position + 1000].lstrip("\n").partition("\n")[0]
+    return mask_part(log, start, position + 1000, *environments).lstrip("\n").partition("\n")[0]
 
 
 @lru_cache(maxsize=256)

@@ -1,11 +1,40 @@
-"""Diagnosing a job's failed attempt."""
+"""Diagnosing a job's failed attempt, and masking the job's secrets in other text about it."""
+
+import os
+from collections.abc import Mapping
 
 from mulligan.model.evidence import Diagnosis, Evidence
 from mulligan.model.jobs import Job
+from mulligan.model.masking import mask
+from mulligan.model.template import fill
+from mulligan.model.text import printable
 
 
 def diagnose_attempt(job: Job | None, evidence: Evidence) -> Diagnosis:
     """Find the cause of a failure, by the job's own rules too, unless the jobs file no longer has the job."""
     from mulligan.diagnosis import diagnose  # A run without failures never pays for loading it.
 
-    return diagnose(evidence, job.entry.rules, job.values) if job else diagnose(evidence)
+    if job is None:
+        return diagnose(evidence, environments=_environments(job))
+    return diagnose(evidence, job.entry.rules, job.values, _environments(job))
+
+
+def safe_text(text: str, job: Job | None = None) -> str:
+    """Make a backend's or a hook's words fit to store and to print: secrets masked, control characters spelt out."""
+    return printable(mask(text, *_environments(job)))
+
+
+def _environments(job: Job | None) -> list[Mapping[str, str]]:
+    """Collect what a job could read. Its command and its pools' settings count, since they may spell a secret out."""
+    if job is None:
+        return [os.environ]
+    entry = job.entry
+    row = job.variables
+    env = {name: fill(value, row) for name, value in entry.env.items()}
+    command = " ".join(entry.command) if isinstance(entry.command, tuple) else entry.command
+    settings = [{"run": command}, *entry.settings.values(), *(step.pool.settings for step in entry.ladder)]
+    return [os.environ, row, env, *map(_texts, settings)]
+
+
+def _texts(settings: Mapping[str, object]) -> dict[str, str]:
+    return {name: value for name, value in settings.items() if isinstance(value, str)}

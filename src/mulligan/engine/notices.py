@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 from mulligan.ledger import reports
 from mulligan.ledger.book import Book
 from mulligan.ledger.records import JobRecord
+from mulligan.model.masking import mask_name
 from mulligan.model.states import JobState
 from mulligan.model.text import plural, printable
 
@@ -16,13 +17,14 @@ _MOST_FAILURES_IN_TEXT = 5
 def gave_up(book: Book, job: JobRecord) -> dict[str, Any]:
     attempts = book.attempts(job)
     failure = reports.failure_of(job, attempts)
-    text = f"{book.name}: {job.name} gave up after {plural(len(attempts), 'attempt')}. {_cause(failure)}"
+    name = mask_name(job.name)
+    text = f"{book.name}: {name} gave up after {plural(len(attempts), 'attempt')}. {_cause(failure)}"
     return {
         "event": "gave_up",
         "run": book.name,
-        "job": job.name,
+        "job": name,
         "state": job.state,
-        **{name: value for name, value in asdict(failure).items() if name != "jobs"},
+        **{key: value for key, value in asdict(failure).items() if key != "jobs"},
         "attempts": reports.job_document(book, job, attempts)["attempts"],
         "text": printable(text),
     }
@@ -34,7 +36,10 @@ def held(book: Book, table: str, rows: int, reason: str | None) -> dict[str, Any
 
 
 def run_ended(book: Book) -> dict[str, Any]:
-    run, failures = reports.run_document(book), reports.failure_groups(book)
+    run = reports.run_document(book)
+    failures = reports.failure_groups(book)
+    for failure in failures:
+        failure.jobs = list(map(mask_name, failure.jobs))
     lines = [f"{book.name} {run['state']}: {reports.describe_counts(reports.totals(book))}"]
     for failure in failures[:_MOST_FAILURES_IN_TEXT]:
         others = f" and {len(failure.jobs) - 1:,} more" if len(failure.jobs) > 1 else ""

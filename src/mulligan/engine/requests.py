@@ -12,6 +12,8 @@ from mulligan.engine.launches import first_launch
 from mulligan.model.errors import InputError, MulliganError
 from mulligan.model.jobs import Job, Plan
 
+_SDKS = {"databricks": "databricks-sdk", "google-batch": "google-cloud-batch", "kubernetes": "kubernetes"}
+
 
 def requests(plan: Plan, job: Job) -> Iterator[dict[str, Any]]:
     """Its first attempt, on each pool of its ladder that it fits."""
@@ -50,5 +52,6 @@ def _request(launch: Launch) -> dict[str, Any] | None:
         return dict(import_module(f"{package}.preview").request_for(launch))
     except MulliganError as error:
         raise InputError(f'"{launch.job}" cannot run on {pool.name}: {error}') from None
-    except ImportError:
-        raise InputError(f"To check what is sent to {pool.name}: pip install 'mulligan[{pool.backend}]'") from None
+    except ImportError as error:
+        fix = f"pip install {_SDKS[pool.backend]}" if pool.backend in _SDKS else f"install what provides {error.name}"
+        raise InputError(f"To check what is sent to {pool.name}: {fix}") from None

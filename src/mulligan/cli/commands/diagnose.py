@@ -1,3 +1,4 @@
+import os
 import sys
 from typing import BinaryIO
 
@@ -8,6 +9,7 @@ from mulligan.backends.logs import read_end
 from mulligan.cli import options, terminal
 from mulligan.model.errors import InputError
 from mulligan.model.evidence import Evidence
+from mulligan.model.masking import mask
 
 _HIGHEST_SIGNAL = 64
 
@@ -48,7 +50,7 @@ def diagnose(
     if subject and evidence.succeeded:
         fields = {"cause": None, "evidence": f"{subject} succeeded", "fingerprint": None, "advice": None}
     else:
-        found = diagnosis.diagnose(evidence)
+        found = diagnosis.diagnose(evidence, environments=[os.environ])
         fields = {name: getattr(found, name) for name in ("cause", "evidence", "fingerprint", "advice")}
     if as_json:
         terminal.show_json(fields)
@@ -82,5 +84,5 @@ def _from_databricks(run: str) -> Evidence:
 
 def _remarking(evidence: Evidence, remark: str | None) -> Evidence:
     if remark:
-        terminal.say(remark)
+        terminal.say(mask(remark, os.environ))
     return evidence

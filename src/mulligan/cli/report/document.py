@@ -1,16 +1,22 @@
 """What the page's scripts are told. It is private to them, unlike the JSON of `status`."""
 
+import os
+from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mulligan.cli.report.changes import suggest
 from mulligan.cli.report.snapshots import Snapshot, is_wasted
 from mulligan.ledger.records import AttemptRecord, JobRecord
+from mulligan.ledger.reports import FailureGroup
+from mulligan.model.masking import mask, mask_name
 from mulligan.model.resources import NOTHING, describe
 from mulligan.model.states import LIVE, JobState, RunState
 
-_AS_RECORDED = ("pool", "node", "evidence", "fingerprint", "advice", "decision", "refund", "lesson")
+_AS_RECORDED = ("pool", "node", "fingerprint", "decision", "refund", "lesson")
+_QUOTED = ("evidence", "advice")
 _MOMENTS = ("created", "started", "ended")
 
 
@@ -36,10 +42,10 @@ def document(snapshot: Snapshot) -> dict[str, Any]:
         "began": run.created,
         "lasted": max(0, (run.ended or snapshot.taken) - run.created),
         "taken": snapshot.taken,
-        "notice": run.notice,
+        "notice": _masked(run.notice),
         "failedHooks": len(snapshot.failed_hooks),
         "commands": snapshot.commands,
-        "gaveUp": snapshot.gave_up,
+        "gaveUp": [_failure(group) for group in snapshot.gave_up],
         "changes": suggest(snapshot),
         "jobs": [_job(job, attempts, run.created, hooks.get(job.id)) for job, attempts in snapshot.histories],
     }
@@ -49,18 +55,29 @@ def state_of(snapshot: Snapshot) -> str:
     return "unfinished" if snapshot.run.state is RunState.RUNNING and not snapshot.is_driven else snapshot.run.state
 
 
+@lru_cache(maxsize=4096)
+def _masked(text: str | None) -> str | None:
+    """Mask recorded text once more. The page is passed around, and whoever recorded it may have known fewer secrets."""
+    return text and mask(text, os.environ)
+
+
+def _failure(group: FailureGroup) -> FailureGroup:
+    jobs = list(map(mask_name, group.jobs))
+    return replace(group, evidence=_masked(group.evidence), advice=_masked(group.advice), jobs=jobs)
+
+
 def _job(job: JobRecord, attempts: list[AttemptRecord], origin: float, hook: str | None) -> Job:
     return Job(
-        name=job.name,
+        name=mask_name(job.name),
         state="removed" if job.removed and job.state not in LIVE else job.state,
         attempts=[_attempt(attempt, origin) for attempt in attempts],
         table=job.table_name,
         asked=job.requested.memory,
         grown=describe(job.grown) if job.state is JobState.SUCCEEDED and job.grown != NOTHING else None,
-        note=job.note,
-        stale=job.stale,
+        note=_masked(job.note),
+        stale=_masked(job.stale),
         granted=job.granted_after,
-        hook=hook,
+        hook=_masked(hook),
     )
 
 
@@ -74,6 +91,7 @@ def _attempt(attempt: AttemptRecord, origin: float) -> dict[str, object]:
         "cost": attempt.cost and round(attempt.cost, 7),
         "wasted": is_wasted(attempt) or None,
         **{name: getattr(attempt, name) for name in _AS_RECORDED},
+        **{name: _masked(getattr(attempt, name)) for name in _QUOTED},
         **{name: round(moment - origin, 3) for name in _MOMENTS if (moment := getattr(attempt, name))},
     }
     return {name: value for name, value in fields.items() if value is not None}

@@ -5,7 +5,8 @@ from importlib.metadata import PackageNotFoundError, version
 
 OLDEST, TOO_NEW = (0, 29), (0, 30)  # Of dagster-k8s, which pins its own release of dagster.
 
-_INSTALL = "pip install 'mulligan[dagster]'"
+_WANTED = "dagster-k8s>={}.{},<{}.{}".format(*OLDEST, *TOO_NEW)
+_INSTALL = f"pip install '{_WANTED}' 'kubernetes>=32' 'urllib3>=2.3'"
 
 
 def require_dagster() -> None:
@@ -14,8 +15,7 @@ def require_dagster() -> None:
     except PackageNotFoundError:
         raise ImportError(f"mulligan's Dagster executor needs dagster-k8s: {_INSTALL}") from None
     if not OLDEST <= tuple(map(int, re.findall("[0-9]+", found)[:2])) < TOO_NEW:
-        wanted = ">={}.{},<{}.{}".format(*OLDEST, *TOO_NEW)
         raise ImportError(
-            f"mulligan's Dagster executor works with dagster-k8s{wanted}, and this is {found}. "
+            f"mulligan's Dagster executor works with {_WANTED}, and this is {found}. "
             f"Upgrade mulligan, or get a release that fits: {_INSTALL}"
         )

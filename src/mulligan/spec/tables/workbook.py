@@ -64,7 +64,7 @@ def _opened(data: bytes, file: str) -> Iterator[_Book]:
     except InputError:
         raise
     except ImportError:
-        raise refusal("reading .xlsx needs an extra: pip install 'mulligan[xlsx]'. Or save it as CSV.", file) from None
+        raise refusal("reading .xlsx needs openpyxl: pip install openpyxl. Or save it as CSV.", file) from None
     except Exception as error:  # openpyxl lets through whatever a damaged file provokes.
         raise refusal(f"this is not a readable workbook ({error}). Save it again as .xlsx or CSV.", file) from None
 
