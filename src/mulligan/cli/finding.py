@@ -1,19 +1,22 @@
 """Which ledger, run and jobs a command means."""
 
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
-from mulligan.cli.terminal import some
+from mulligan.cli.terminal import say, some
 from mulligan.ledger.book import Book
 from mulligan.ledger.records import JobRecord, RunRecord
 from mulligan.ledger.sources import path_of, source_of
 from mulligan.ledger.store import STATE_DIRECTORY, Ledger
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import Source
-from mulligan.model.states import RunState
+from mulligan.model.states import RETRIABLE, RunState
 from mulligan.model.text import did_you_mean
+
+_MOST_RUNS_NAMED = 8
 
 
 def state_for(source: Source, state: str | None) -> str:
@@ -31,11 +34,13 @@ def nearest_state() -> str | None:
     return state
 
 
-def open_ledger(state: str | None, run_name: str | None = None, make_room: bool = False) -> Ledger:
+def open_ledger(
+    state: str | None, run_name: str | None = None, make_room: bool = False, read_only: bool = False
+) -> Ledger:
     directory = _find_state(state, run_name)
     if make_room:
         Ledger.make_room_in(directory)
-    return Ledger(directory)
+    return Ledger(directory, read_only=read_only)
 
 
 def _find_state(state: str | None, run_name: str | None) -> str:
@@ -63,8 +68,58 @@ def open_run(state: str | None, run_name: str | None) -> Iterator[tuple[Ledger, 
         yield ledger, ledger.book(choose_run(ledger, run_name))
 
 
+@contextmanager
+def view_run(state: str | None, run_name: str | None) -> Iterator[tuple[Ledger, Book]]:
+    """Open a run for a command that changes nothing."""
+    with open_ledger(state, run_name, read_only=True) as ledger:
+        book = ledger.book(choose_run(ledger, run_name))
+        if ledger.original and book.live_attempts():
+            say(f"This is a copy of {ledger.original}. Attempts shown as live belong there, and would run again here.")
+        yield ledger, book
+
+
 def choose_run(ledger: Ledger, run_name: str | None) -> RunRecord:
     return _latest(_candidates(ledger, run_name))
+
+
+def choose_run_to_retry(ledger: Ledger, run_name: str | None, patterns: Sequence[str], force: bool) -> RunRecord:
+    """Return the run that `retry` means. A single command that was run in passing does not hide a pipeline."""
+    runs = _candidates(ledger, run_name)
+    latest = _latest(runs)
+    # Of the runs that have one name, the last has replaced the others.
+    current = {run.name: run for run in sorted(runs, key=_recency)}.values()
+    pipelines = [run for run in current if not run.source.is_single_command]
+    if not (latest.source.is_single_command and pipelines):
+        return latest
+    if patterns:
+        return latest if _is_storable(patterns[0]) and ledger.book(latest).job(patterns[0]) else _latest(pipelines)
+    if force:
+        return _latest(pipelines)
+    choices = [run for run in [*pipelines, latest] if any(ledger.book(run).jobs_in(RETRIABLE))]
+    if len(choices) > 1:
+        raise InputError(f"Several runs have jobs that gave up: {_listed(choices)}. Say which with --run.")
+    return choices[0] if choices else _latest(pipelines)
+
+
+def require_nearby(ledger: Ledger, runs: Sequence[RunRecord], verb: str, state: str | None) -> None:
+    """Refuse a bare command that would change runs of another directory, such as a parent.
+
+    The user may be unaware of those, or may believe that this directory has runs of its own.
+    """
+    if state:
+        return
+    here = os.getcwd()
+    has_own_state = ledger.directory == os.path.join(here, STATE_DIRECTORY)
+    for run in runs:
+        directory = source_of(run, ledger.directory).directory
+        # A state directory that is a link may be shared, above all with a copy of the project.
+        is_linked_from_there = os.path.realpath(os.path.join(directory, STATE_DIRECTORY)) == ledger.directory
+        is_linked_from_here = os.path.realpath(STATE_DIRECTORY) == ledger.directory
+        if not (has_own_state or directory == here or (is_linked_from_here and not is_linked_from_there)):
+            raise InputError(
+                f'"{run.name}" is a run of {directory}, not of this directory. '
+                f"If you mean it, {verb} it from there, or add --state {shlex.quote(ledger.directory)}"
+            )
 
 
 def _candidates(ledger: Ledger, run_name: str | None) -> list[RunRecord]:
@@ -89,8 +144,7 @@ def only_unfinished(ledger: Ledger, run_name: str | None) -> RunRecord | None:
     """For commands that must not act on the wrong run. None if all that it could mean have finished."""
     unfinished = [run for run in _candidates(ledger, run_name) if run.state is RunState.RUNNING]
     if len(unfinished) > 1:
-        names = some([f"{run.name} (id:{run.id})" for run in unfinished], 8)
-        raise InputError(f"Several runs are unfinished: {names}. Say which with --run.")
+        raise InputError(f"Several runs are unfinished: {_listed(unfinished)}. Say which with --run.")
     return unfinished[0] if unfinished else None
 
 
@@ -119,4 +173,12 @@ def _is_storable(text: str) -> bool:
 
 
 def _latest(runs: Sequence[RunRecord]) -> RunRecord:
-    return max(runs, key=lambda run: (run.driven, run.id))
+    return max(runs, key=_recency)
+
+
+def _recency(run: RunRecord) -> tuple[float, int]:
+    return run.driven, run.id
+
+
+def _listed(runs: Sequence[RunRecord]) -> str:
+    return some([f"{run.name} (id:{run.id})" for run in runs], _MOST_RUNS_NAMED)

@@ -19,7 +19,7 @@ class Layout:
         return f"{self.directory}/logs/{job.id // _JOBS_A_DIRECTORY}/{name}"
 
     def checkpoint(self, job: JobRecord) -> str:
-        return f"{self.directory}/checkpoints/{job.id}-{_hint(job.name)}"
+        return f"{self.checkpoints}/{job.id}-{_hint(job.name)}"
 
     def hook_log(self, hook: HookRecord) -> str:
         return f"{self.directory}/hooks/{hook.kind}.{hook.key}.log"
@@ -34,18 +34,36 @@ class Layout:
         return f"{self.directory}/controller.{_hint(host)}.lock"
 
     @property
+    def checkpoints(self) -> str:
+        return f"{self.directory}/checkpoints"
+
+    @property
+    def unpacked_bundles(self) -> str:
+        """Where bundles are unpacked. They hold absolute paths of the project."""
+        return f"{self.directory}/bundles/copies"
+
+    @property
+    def from_original(self) -> str:
+        """Where a copied run keeps the files that describe its original's attempts."""
+        return f"{self.directory}/from-original"
+
+    @property
     def spool(self) -> str:
         return f"{self.directory}/stdin"
 
 
 def remove_tree(path: str) -> None:
-    """Even where a job has made its directories read-only."""
+    """Delete a directory, even if a job has made parts of it read-only. A link is removed and never followed."""
     from shutil import rmtree
 
+    if os.path.islink(path) or os.path.isfile(path):
+        os.unlink(path)
+        return
     rmtree(path, ignore_errors=True)
     if os.path.lexists(path):
+        os.chmod(path, 0o700)
         for parent, directories, _ in os.walk(path):
-            for directory in [parent, *(os.path.join(parent, name) for name in directories)]:
+            for directory in (os.path.join(parent, name) for name in directories):
                 if not os.path.islink(directory):
                     os.chmod(directory, 0o700)
         rmtree(path)

@@ -15,6 +15,7 @@ from typing import Self
 from mulligan.ledger.book import Book
 from mulligan.ledger.database import NO_LOCKS
 from mulligan.ledger.records import RunRecord
+from mulligan.ledger.sources import source_of
 from mulligan.model.errors import BusyError, StateError
 
 DURATION = 60.0
@@ -25,6 +26,13 @@ _TIME_TO_DIE = 0.5  # A process that was just killed may still hold its lock.
 class Lease:
     def __init__(self, book: Book, on_wait: Callable[[str], None] = lambda _: None) -> None:
         self._book, self._host = book, socket.gethostname()
+        source = source_of(book.run(), book.state_directory)
+        self._is_single_command = source.is_single_command
+        self._project = source.directory
+        self._project_id = _directory_id(self._project)
+        self._state_id = _directory_id(book.state_directory)
+        if self._state_id is None:
+            raise _moved(book, book.state_directory)
         self._lock = self._lock_out_this_host()
         try:
             self._generation = self._take(on_wait)
@@ -46,7 +54,8 @@ class Lease:
         os.close(self._lock)
 
     def check(self) -> int:
-        """Call inside every transaction. Returns the run's revision."""
+        """Raise unless this controller may go on, and return the run's revision. Call it in every transaction."""
+        self._check_directories()
         counters = self._book.counters()
         if counters is None or counters[0] != self._generation:
             raise BusyError(f'Another controller has taken over "{self._book.name}", so this one has stopped.')
@@ -65,6 +74,17 @@ class Lease:
         if self._is_held:
             self._is_held = False
             self._update(holder_host=None, holder_pid=None, renewed=None)
+
+    def _check_directories(self) -> None:
+        """Stop if the project has moved: every path that the controller holds is then wrong."""
+        if self._project_id and _directory_id(self._project) != self._project_id:
+            raise _moved(self._book, self._project)
+        if _directory_id(self._book.state_directory) != self._state_id and not self._has_deleted_its_own_state():
+            raise _moved(self._book, self._book.state_directory)
+
+    def _has_deleted_its_own_state(self) -> bool:
+        """A single command such as `git clean -x` may do that, and its exit status must still be passed on."""
+        return self._is_single_command and os.fstat(self._lock).st_nlink == 0
 
     def _update(self, **fields: object) -> None:
         with self._book.transaction():
@@ -117,6 +137,33 @@ def is_driven(book: Book, run: RunRecord) -> bool:
     with suppress(FileNotFoundError), open(book.layout.lock(run.holder_host), "rb") as lock:
         return not _try_lock(lock.fileno(), fcntl.LOCK_SH, book)
     return False
+
+
+def suspended_controller(book: Book) -> int | None:
+    """Return the process id of the run's controller, if it is on this host and stopped, as by Ctrl-Z."""
+    import psutil
+
+    run = book.run()
+    if run.holder_host == socket.gethostname() and is_driven(book, run):
+        with suppress(psutil.Error):
+            if psutil.Process(run.holder_pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                return run.holder_pid
+    return None
+
+
+def _directory_id(path: str) -> tuple[int, int] | None:
+    try:
+        facts = os.stat(path)
+    except OSError:
+        return None
+    return facts.st_dev, facts.st_ino
+
+
+def _moved(book: Book, directory: str) -> StateError:
+    return StateError(
+        f'{directory} has been moved or deleted, so the controller of "{book.name}" has stopped. '
+        "Live attempts run on. To continue, run the same command where the project is now."
+    )
 
 
 def _try_lock(fd: int, kind: int, book: Book) -> bool:

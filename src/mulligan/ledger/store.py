@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
+from mulligan.ledger import origin
 from mulligan.ledger.book import Book
 from mulligan.ledger.database import DAMAGED, IN_MEMORY, Database
 from mulligan.ledger.layout import remove_tree
@@ -18,12 +19,30 @@ _RESERVE, _RESERVE_BYTES = "reserve", 512 * 1024
 
 
 class Ledger:
-    def __init__(self, directory: str, in_memory: bool = False, is_new: bool = False) -> None:
+    """The ledger of one state directory.
+
+    Opening a copy of a state directory makes it independent of the original. With `read_only` the caller promises to
+    change nothing, and a copy stays as it is, so that looking at a backup does not spoil it. `original` then names
+    the directory to which its live attempts belong.
+    """
+
+    def __init__(self, directory: str, in_memory: bool = False, is_new: bool = False, read_only: bool = False) -> None:
         self.directory = os.path.realpath(directory)
+        self.original = None if in_memory else origin.find_original(self.directory)
+        if self.original:
+            from mulligan.ledger.copies import refuse_if_linked
+
+            refuse_if_linked(self.directory, self.original, _LEDGER)
         if not (in_memory or is_new):
             _refuse_if_emptied(self.directory)
         self._database = Database(IN_MEMORY if in_memory else os.path.join(self.directory, _LEDGER))
         self.transaction = self._database.transaction
+        if not (in_memory or read_only):
+            try:
+                self._take_ownership()
+            except BaseException:
+                self._database.close()
+                raise
 
     @classmethod
     def create(cls, directory: str) -> Self:
@@ -50,7 +69,7 @@ class Ledger:
         """How often each run's jobs have been read again. A plan that is read after this is at least that new."""
         if not cls.exists_in(directory):
             return {}
-        with cls(directory) as ledger:
+        with cls(directory, read_only=True) as ledger:
             return dict(ledger._database.rows("SELECT id, rereads FROM runs WHERE rereads"))
 
     @staticmethod
@@ -93,6 +112,21 @@ class Ledger:
         with suppress(StateError):
             if not self._runs("state = 'running'"):
                 self._database.change("VACUUM")
+
+    def _take_ownership(self) -> None:
+        if self.original is None:
+            origin.record_place(self.directory)
+            return
+        from mulligan.ledger.copies import detach
+
+        with self.transaction():
+            original = origin.find_original(self.directory)  # Another command may have got here first.
+            if original:
+                for run in self.runs():
+                    detach(self.book(run), original)
+        if original:
+            origin.mark_as_new(self.directory)  # Last, so that after a crash it is all done again.
+        self.original = None
 
     def _first_id(self) -> int | None:
         """A ledger that replaces a lost one must not inherit its runs' directories."""

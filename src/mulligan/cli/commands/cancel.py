@@ -1,22 +1,28 @@
+import socket
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from threading import Timer
 
 import click
 
 from mulligan.cli import options, terminal
 from mulligan.cli.completing import job_names
 from mulligan.cli.driving import settle
-from mulligan.cli.finding import choose_run, only_unfinished, open_ledger, select_jobs
+from mulligan.cli.finding import choose_run, only_unfinished, open_ledger, require_nearby, select_jobs
 from mulligan.engine import orders
 from mulligan.engine.runs import plan_of
+from mulligan.engine.stopping import stop_attempts
 from mulligan.ledger.book import Book
-from mulligan.ledger.lease import is_driven
+from mulligan.ledger.lease import is_driven, suspended_controller
+from mulligan.ledger.records import JobRecord
 from mulligan.model.errors import BusyError, InputError
 from mulligan.model.jobs import Plan
-from mulligan.model.states import JobState, RunState, Stop
+from mulligan.model.states import LIVE, JobState, RunState, Stop
 from mulligan.model.text import plural
 
 _PATIENCE = 30.0
+_SILENT_FOR = 2.0
 
 
 @click.command()
@@ -25,7 +31,8 @@ _PATIENCE = 30.0
 def cancel(jobs: tuple[str, ...], run_name: str | None, state: str | None) -> None:
     """Stop jobs, or the whole run.
 
-    JOB is a job, a table or a glob. `mulligan retry` brings them back.
+    JOB is a job, a table or a glob. `mulligan retry` brings them back. The exit status is 1 if one may still be
+    running.
 
     \b
     Examples:
@@ -33,22 +40,35 @@ def cancel(jobs: tuple[str, ...], run_name: str | None, state: str | None) -> No
       mulligan cancel 'align/NA128*'
     """
     with open_ledger(state, run_name, make_room=True) as ledger:
-        book = ledger.book(only_unfinished(ledger, run_name) or choose_run(ledger, run_name))
+        run = only_unfinished(ledger, run_name) or choose_run(ledger, run_name)
+        if not (run_name or jobs):
+            require_nearby(ledger, [run], "cancel", state)
+        book = ledger.book(run)
         plan = _plan_if_unfinished(book)
-        with book.transaction():
+        with _explaining_a_wait(_wait_for_the_ledger(book)), book.transaction():
             if plan:
                 orders.catch_up(book, plan)
-            stopped = orders.cancel(book, select_jobs(book, jobs), plan) if jobs else orders.cancel_run(book, plan)
-        if stopped:
-            _see_it_through(book)
-        names = {job.name for job in stopped}
-        cancelled = [job.name for job in book.jobs() if job.name in names and job.state is not JobState.SUCCEEDED]
-        if cancelled:
+            ordered = orders.cancel(book, select_jobs(book, jobs), plan) if jobs else orders.cancel_run(book, plan)
+        live = {job.name for job in ordered if job.state in LIVE}
+        with _explaining_a_wait(f"Waiting for {terminal.some(sorted(live)) or 'the run'} to stop."):
+            unrecorded = _see_it_through(book) if ordered else set()
+        ids = {job.id for job in ordered}
+        ordered = [job for job in book.jobs() if job.id in ids and job.state is not JobState.SUCCEEDED]
+        running = [job.name for job in ordered if job.state in LIVE and job.id not in unrecorded]
+        unconfirmed = [job.name for job in ordered if job.name in live and _went_unanswered(book, job)]
+        doubtful = {*running, *unconfirmed}
+        if cancelled := [job.name for job in ordered if job.name not in doubtful]:
             terminal.show(f'Cancelled {plural(len(cancelled), "job")} of "{book.name}": {terminal.some(cancelled)}')
-        else:
+        elif not ordered:
             terminal.show(f'Nothing to cancel in "{book.name}": {"those jobs" if jobs else "its jobs"} had ended.')
-        if stopping := _stopping(book):
-            terminal.say(f"{plural(stopping, 'attempt is', 'attempts are')} still stopping.")
+        if ordered and (pid := suspended_controller(book)):
+            terminal.say(f"Its controller is suspended, and records this once it is resumed: kill -CONT {pid}")
+        if running:
+            terminal.say(f"Not stopped yet: {terminal.some(running)}. The order stands. To check, cancel again.")
+        if unconfirmed:
+            terminal.say(f"Their host did not answer, so these may still be running: {terminal.some(unconfirmed)}")
+    if doubtful:
+        raise SystemExit(1)
 
 
 def _plan_if_unfinished(book: Book) -> Plan | None:
@@ -57,17 +77,42 @@ def _plan_if_unfinished(book: Book) -> Plan | None:
     return None
 
 
-def _see_it_through(book: Book) -> None:
+def _wait_for_the_ledger(book: Book) -> str:
+    if pid := suspended_controller(book):
+        return f"Waiting for the ledger, which a suspended controller holds. To resume that: kill -CONT {pid}"
+    return "Waiting for the ledger, which another process holds."
+
+
+@contextmanager
+def _explaining_a_wait(message: str) -> Iterator[None]:
+    """Say the message if the block is still running after a short while."""
+    timer = Timer(_SILENT_FOR, terminal.say, [message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _see_it_through(book: Book) -> set[int]:
+    """Wait for the cancelled attempts to end. Return the ids of jobs that have stopped, but not yet in the ledger."""
     deadline = time.monotonic() + _PATIENCE
     while time.monotonic() < deadline:
         if not is_driven(book, book.run()):
             with suppress(BusyError):
                 settle(book)
-                return
-        elif not _stopping(book):
-            return
+                break
+        elif not (stopping := [attempt for attempt in book.live_attempts() if attempt.stop is Stop.CANCEL]):
+            break
+        elif suspended_controller(book):
+            return {attempt.job_id for attempt in stop_attempts(book, stopping, _PATIENCE)}
         time.sleep(0.05)
+    return set()
 
 
-def _stopping(book: Book) -> int:
-    return sum(attempt.stop is Stop.CANCEL for attempt in book.live_attempts())
+def _went_unanswered(book: Book, job: JobRecord) -> bool:
+    """Say whether its attempt was a process on another host, and was written off without a report of its end."""
+    if job.state in LIVE or not job.attempts:
+        return False
+    last = book.attempts(job)[-1]
+    return last.backend == "local" and last.node not in (None, socket.gethostname()) and last.exit_code is None

@@ -7,7 +7,7 @@ import click
 from mulligan.backends.logs import stdout_beside
 from mulligan.cli import options, tail, terminal
 from mulligan.cli.completing import job_names
-from mulligan.cli.finding import open_run, select_jobs
+from mulligan.cli.finding import select_jobs, view_run
 from mulligan.engine.probe import has_ended_unseen
 from mulligan.ledger.book import Book
 from mulligan.ledger.lease import is_driven
@@ -36,12 +36,12 @@ def logs(job: str | None, number: int | None, follow: bool, run_name: str | None
       mulligan logs align/NA12878 --attempt 1
       mulligan logs index --follow
     """
-    with open_run(state, run_name) as (_, book):
+    with view_run(state, run_name) as (ledger, book):
         jobs = select_jobs(book, [job or "*"])
         if len(jobs) > 1 and (follow or job is None):
             raise InputError(f"Name one job: {terminal.some([record.name for record in jobs])}.")
         for record in jobs:
-            if follow:
+            if follow and not ledger.original:  # A copy's logs do not grow, and its attempts are not its own to probe.
                 _follow(book, record, number)
             elif len(jobs) == 1 or record.attempts >= (number or 1):
                 _print(book, record, _attempt(book, record, number), follow=False)

@@ -1,13 +1,17 @@
 import os
+import re
 import sys
 
 import click
 
 from mulligan.cli import options, terminal
-from mulligan.cli.finding import open_run
+from mulligan.cli.finding import view_run
 from mulligan.cli.report import files, page, snapshots
+from mulligan.model.errors import InputError
 
 _STANDARD_OUTPUT = "-"
+_HEAD_OF_A_REPORT = re.compile(rb"<!doctype html>\s.*<title>[^<]* \xc2\xb7 mulligan</title>", re.DOTALL)
+_HEAD_BYTES = 16 * 1024
 
 
 @click.command()
@@ -30,7 +34,9 @@ def report(output: str, run_name: str | None, state: str | None) -> None:
       mulligan report
       mulligan report --run nightly -o nightly.html
     """
-    with open_run(state, run_name) as (_, book):
+    if output != _STANDARD_OUTPUT and _is_another_file(output):
+        raise InputError(f"{output} exists, and is not an earlier report. Delete it, or choose another file with -o.")
+    with view_run(state, run_name) as (_, book):
         snapshot = snapshots.take(book)
     html = page.render(snapshot)
     if output == _STANDARD_OUTPUT:
@@ -39,3 +45,12 @@ def report(output: str, run_name: str | None, state: str | None) -> None:
     else:
         files.write_privately(output, html)
         terminal.show(f'Wrote the report of "{book.name}" to {os.path.abspath(output)}')
+
+
+def _is_another_file(path: str) -> bool:
+    """Say whether writing there would destroy anything but an earlier report."""
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        head = file.read(_HEAD_BYTES)
+    return bool(head) and not _HEAD_OF_A_REPORT.match(head)

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from mulligan.cli import options, terminal
 from mulligan.cli.completing import job_names
 from mulligan.cli.driving import Style, drive_jobs
-from mulligan.cli.finding import open_run, select_jobs
+from mulligan.cli.finding import choose_run_to_retry, open_ledger, require_nearby, select_jobs
 from mulligan.cli.hints import Hints, flags_of
-from mulligan.cli.single.driving import drive_command
+from mulligan.cli.single.driving import _environment_digest, drive_command
 from mulligan.cli.single.stdin import earlier_input
 from mulligan.cli.views import status
 from mulligan.engine import orders, runs, snapshots
@@ -65,17 +65,23 @@ def retry(
       mulligan retry --cause memory --memory 64G
       mulligan retry --force index
     """
-    with open_run(state, run_name) as (ledger, book):
-        source = source_of(book.run(), ledger.directory)
+    with open_ledger(state, run_name) as ledger:
+        run = choose_run_to_retry(ledger, run_name, jobs, force)
+        book = ledger.book(run)
+        source = source_of(run, ledger.directory)
+        if not (run_name or jobs):
+            require_nearby(ledger, [run], "retry", state)
         plan = runs.plan_from(source)
         given = earlier_input(book) if source.is_single_command else None
+        if given and run_name != f"id:{run.id}":
+            _require_the_same_environment(book)
         archives = snapshots.take(book, plan)
         with book.transaction():
             names = [job.name for job in _choose(book, plan, jobs, force) if _has_cause(book, job, causes)]
             granted = orders.retry(book, plan, names, Resources(memory=memory, time=time), pool, force)
             snapshots.shelf_of(book).pin(archives if granted else {})
         snapshots.complete(book, plan)
-        terminal.say(_announcement(book, granted, causes))
+        terminal.say(_announcement(book, granted, causes, force))
         if granted and archives:
             terminal.say("Attempts from now on get a new snapshot of the code.")
         if source.file and (flags := flags_of(replace(source, name=None))):
@@ -95,9 +101,18 @@ def retry(
         raise SystemExit(drive_jobs(ledger, book, lease, plan, Style(**style)))
 
 
+def _require_the_same_environment(book: Book) -> None:
+    """Refuse to rerun `SAMPLE=a ./tool` without its `SAMPLE`. Only a digest of the variables was recorded."""
+    if f"{_environment_digest():x}" not in book.run().identity.split():
+        raise InputError(
+            f'"{book.name}" was started with other environment variables than are set now. '
+            f"Run its command line again, or use the present ones with: {book.command('retry')}"
+        )
+
+
 def _choose(book: Book, plan: Plan, patterns: tuple[str, ...], force: bool) -> list[JobRecord]:
     if not patterns:
-        return list(book.jobs_in(RETRIABLE)) + (orders.stale_jobs(book, plan) if force else [])
+        return orders.stale_jobs(book, plan) if force else list(book.jobs_in(RETRIABLE))
     named = select_jobs(book, patterns)
     current = {job.name for job in plan.jobs}
     eligible = [
@@ -130,7 +145,9 @@ def _has_cause(book: Book, job: JobRecord, causes: tuple[str, ...]) -> bool:
     return job.state is JobState.CANCELLED and Cause.CANCELLED in causes
 
 
-def _announcement(book: Book, granted: list[JobRecord], causes: tuple[str, ...]) -> str:
+def _announcement(book: Book, granted: list[JobRecord], causes: tuple[str, ...], force: bool) -> str:
+    if force and not (granted or causes):
+        return f'No job of "{book.name}" is stale. To run one again from the start, name it.'
     if not granted:
         return f'No job of "{book.name}" has given up{" for " + " or ".join(causes) if causes else ""}.'
     return f'Retrying {plural(len(granted), "job")} of "{book.name}": {terminal.some([job.name for job in granted])}'

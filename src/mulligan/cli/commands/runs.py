@@ -20,7 +20,7 @@ def runs(as_json: bool, state: str | None) -> None:
     Example:
       mulligan runs
     """
-    with open_ledger(state) as ledger, ledger.transaction(writes=False):
+    with open_ledger(state, read_only=True) as ledger, ledger.transaction(writes=False):
         if as_json:
             documents = (
                 reports.run_document(ledger.book(run)) | {"file": path_of(source_of(run, ledger.directory))}

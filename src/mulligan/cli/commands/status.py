@@ -4,7 +4,7 @@ import time
 import click
 
 from mulligan.cli import options
-from mulligan.cli.finding import open_run
+from mulligan.cli.finding import view_run
 from mulligan.cli.hints import Hints
 from mulligan.cli.views import status as view
 from mulligan.ledger.book import Book
@@ -26,9 +26,9 @@ def status(as_json: bool, watch: bool, run_name: str | None, state: str | None) 
       mulligan status --watch
       mulligan status --run nightly --json
     """
-    with open_run(state, run_name) as (ledger, book):
+    with view_run(state, run_name) as (ledger, book):
         hints = Hints(ledger, book)
-        if watch:
+        if watch and not ledger.original:
             _watch(book, None if as_json else hints)
         if as_json:
             view.show_json(book)

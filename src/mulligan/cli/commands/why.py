@@ -4,7 +4,7 @@ import click
 
 from mulligan.cli import options, terminal
 from mulligan.cli.completing import job_names
-from mulligan.cli.finding import open_run, select_jobs
+from mulligan.cli.finding import select_jobs, view_run
 from mulligan.cli.hints import Hints
 from mulligan.cli.views import story, summary
 from mulligan.ledger.book import Book
@@ -28,7 +28,7 @@ def why(jobs: tuple[str, ...], run_name: str | None, state: str | None) -> None:
       mulligan why
       mulligan why align/NA12878 'call/*'
     """
-    with open_run(state, run_name) as (ledger, book), book.transaction(writes=False):
+    with view_run(state, run_name) as (ledger, book), book.transaction(writes=False):
         if jobs:
             chosen = [(job, "") for job in select_jobs(book, jobs)]
             terminal.say(f'In the run "{book.name}":')
