@@ -1,12 +1,11 @@
 """A command does no more than it was asked to, and says no more than is true."""
 
 import signal
-import sqlite3
 import stat
-from contextlib import closing
 
 import psutil
 import pytest
+from faults.midway import suspend
 
 from support import until, wait_until
 
@@ -88,14 +87,6 @@ def start_two(project, before=""):
     controller = project.start("run", "jobs.yaml", "-j", "2")
     wait_until(lambda: project.lines("a") and project.lines("b") and set(project.states().values()) == {"running"})
     return controller
-
-
-def suspend(project, controller):
-    """The lock is held meanwhile, so that the controller is not caught with it."""
-    with closing(sqlite3.connect(project.path / ".mulligan/ledger.sqlite", timeout=30)) as connection:
-        connection.execute("BEGIN IMMEDIATE")
-        controller.send_signal(signal.SIGSTOP)
-        wait_until(lambda: psutil.Process(controller.pid).status() == psutil.STATUS_STOPPED)
 
 
 def test_cancel_stops_the_job_of_a_suspended_controller(project):

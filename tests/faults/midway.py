@@ -1,8 +1,11 @@
 """A real run, caught halfway: one job has succeeded, one runs until it is told to end, and one waits for that."""
 
+import signal
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+
+import psutil
 
 from support import until, wait_until
 
@@ -24,6 +27,14 @@ def start(project, **options):
     wait_until(lambda: project.has("pids"))
     wait_until(lambda: query(project, "SELECT state FROM jobs WHERE name = 'middle'") == [("running",)])
     return controller
+
+
+def suspend(project, controller):
+    """The lock is held meanwhile, so that the controller is not caught with it."""
+    with closing(sqlite3.connect(ledger(project), timeout=30)) as connection:
+        connection.execute("BEGIN IMMEDIATE")
+        controller.send_signal(signal.SIGSTOP)
+        wait_until(lambda: psutil.Process(controller.pid).status() == psutil.STATUS_STOPPED)
 
 
 def ledger(project):

@@ -59,14 +59,14 @@ def test_no_command_in_a_copy_touches_the_original(project, beside, command):
 
 
 def test_the_attempts_run_again_in_the_copy_at_no_cost_to_their_budgets(project, beside):
-    start(project, "--once")
+    start(project, "--once", cleanup="touch cleaned")
     other = copy(project, beside())
     other("run", "jobs.yaml", "--once")
     wait_until(lambda: len(other.lines("starts")) == 2)
     other.write("go")
     other("run", "jobs.yaml")
     assert other.history("work", "cause") == ["cancelled", None]
-    assert not project.has("ended")
+    assert (other.has("cleaned"), project.has("cleaned"), project.has("ended")) == (True, False, False)
     assert_finishes_its_first_attempt(project)
 
 

@@ -57,7 +57,7 @@ def _give_back(book: Book, attempt: AttemptRecord, original: str) -> None:
         job.state = JobState.WAITING
     book.save_attempt(attempt)
     book.save_jobs([job])
-    if attempt.started:  # Its partial work was copied too.
+    if attempt.started or os.path.isfile(book.layout.log(job, attempt)):  # Its partial work was copied too.
         book.add_hook(HookRecord(0, book.id, job.id, attempt.number, HookKind.CLEANUP))
 
 
