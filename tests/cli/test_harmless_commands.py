@@ -49,6 +49,14 @@ def test_bare_retry_means_the_failed_pipeline_or_asks(project):
     assert 'Retrying 1 job of "jobs"' in project("retry").stderr
 
 
+def test_bare_retry_does_not_pass_over_another_files_failure_in_silence(project):
+    project.jobs({"a": SAVES_AND_FAILS})
+    project("run", "jobs.yaml", expect=1)
+    project.write("other.yaml", "jobs: {b: {run: touch fixed}}")
+    project("run", "other.yaml")
+    assert "To retry jobs (id:1)" in project("retry", expect=2).stderr
+
+
 def test_bare_retry_does_not_rerun_a_command_with_other_variables(project):
     project.write("tool", '#!/bin/sh\ntest -e fixed && echo "$SAMPLE"')
     project.env["SAMPLE"] = "a"

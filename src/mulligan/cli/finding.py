@@ -89,16 +89,29 @@ def choose_run_to_retry(ledger: Ledger, run_name: str | None, patterns: Sequence
     # Of the runs that have one name, the last has replaced the others.
     current = {run.name: run for run in sorted(runs, key=_recency)}.values()
     pipelines = [run for run in current if not run.source.is_single_command]
-    if not (latest.source.is_single_command and pipelines):
+    if not pipelines:
+        return latest
+    if not latest.source.is_single_command:
+        if latest.state is RunState.SUCCEEDED and not (patterns or force):
+            # Earlier runs of the same file, such as last week's, are not meant.
+            others = _with_jobs_to_retry(ledger, [run for run in pipelines if run.identity != latest.identity])
+            if others:
+                raise InputError(
+                    f'The latest run, "{latest.name}", succeeded. To retry {_listed(others)}, say so with --run.'
+                )
         return latest
     if patterns:
         return latest if _is_storable(patterns[0]) and ledger.book(latest).job(patterns[0]) else _latest(pipelines)
     if force:
         return _latest(pipelines)
-    choices = [run for run in [*pipelines, latest] if any(ledger.book(run).jobs_in(RETRIABLE))]
+    choices = _with_jobs_to_retry(ledger, [*pipelines, latest])
     if len(choices) > 1:
         raise InputError(f"Several runs have jobs that gave up: {_listed(choices)}. Say which with --run.")
     return choices[0] if choices else _latest(pipelines)
+
+
+def _with_jobs_to_retry(ledger: Ledger, runs: Sequence[RunRecord]) -> list[RunRecord]:
+    return [run for run in runs if any(ledger.book(run).jobs_in(RETRIABLE))]
 
 
 def require_nearby(ledger: Ledger, runs: Sequence[RunRecord], verb: str, state: str | None) -> None:

@@ -14,7 +14,7 @@ from mulligan.cli.single.stdin import earlier_input
 from mulligan.cli.views import status
 from mulligan.engine import orders, runs, snapshots
 from mulligan.ledger.book import Book
-from mulligan.ledger.lease import is_driven
+from mulligan.ledger.lease import is_driven, suspended_controller
 from mulligan.ledger.records import JobRecord
 from mulligan.ledger.reports import failure_of
 from mulligan.ledger.sources import source_of
@@ -93,6 +93,8 @@ def retry(
             terminal.say(
                 f"Its controller takes it from here. To follow it: {Hints(ledger, book).command('status --watch')}"
             )
+            if pid := suspended_controller(book):
+                terminal.say(f"That controller is suspended, so nothing starts until it is resumed: kill -CONT {pid}")
             if style["as_json"]:
                 status.show_json(book)
             return
