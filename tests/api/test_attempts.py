@@ -89,3 +89,27 @@ def test_forgetting_the_with_is_told():
 def test_mistakes(options, message):
     with pytest.raises(mulligan.MulliganError, match=message):
         mulligan.attempts(**options)
+
+
+def test_leaving_the_loop_after_a_failure_is_reported(caplog):
+    async def main():
+        async for attempt in mulligan.attempts():
+            with attempt:
+                raise TimeoutError("second")
+            break
+
+    for attempt in mulligan.attempts():
+        with attempt:
+            raise TimeoutError("first")
+        break
+    asyncio.run(main())
+    for attempt in mulligan.attempts():
+        with attempt:
+            if attempt.number == 1:
+                raise TimeoutError("retried")
+            break
+    errors = [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]
+    assert [error.partition("nor raised: ")[2].partition(".")[0] for error in errors] == [
+        "TimeoutError: first",
+        "TimeoutError: second",
+    ]

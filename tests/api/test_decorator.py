@@ -1,13 +1,16 @@
 import asyncio
 import concurrent.futures
 import dataclasses
+import email.utils
 import functools
 import inspect
 import logging
 import random
 import subprocess
 import sys
+import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
@@ -267,3 +270,56 @@ print(*{"msgspec", "logging", "inspect", "asyncio", "mulligan.spec"} & set(sys.m
 """
     start = "import sys; before = set(sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", start + program], text=True).split() == []
+
+
+async def later(error):
+    return False
+
+
+@pytest.mark.parametrize("when", [later, functools.partial(later), lambda error: (yield)])
+def test_a_rule_that_cannot_answer_at_once_is_refused(when):
+    with pytest.raises(mulligan.MulliganError, match="cannot be async"):
+        mulligan.retry(rules=[{"when": when, "cause": "transient"}])(Flaky())()
+
+
+def test_a_rule_that_turns_out_to_be_async_does_not_match(caplog):
+    assert calls_until_giving_up(KeyError("x"), rules=[{"when": lambda it: later(it.args), "cause": "transient"}]) == 2
+    assert "cannot be async" in caplog.text
+
+
+def too_many_requests(wait, style="urllib"):
+    error = RuntimeError("429 Too Many Requests")
+    if style == "urllib":
+        error.headers = email.message_from_string(f"Retry-After: {wait}")
+    elif style == "requests":
+        error.response = SimpleNamespace(status_code=429, headers={"Retry-After": wait})
+    else:
+        error.response = {"ResponseMetadata": {"HTTPStatusCode": 429, "HTTPHeaders": {"retry-after": wait}}}
+    return error
+
+
+@pytest.mark.parametrize("style", ["urllib", "requests", "boto"])
+def test_retry_after_is_the_least_wait(waits, caplog, style):
+    date = email.utils.formatdate(time.time() + 300, usegmt=True)
+    errors = [too_many_requests(wait, style) for wait in ("30", date, "1", "soon", "-5", "nan")]
+    assert mulligan.retry(backoff="2s")(Flaky(*errors))() == 7
+    assert waits == [30, pytest.approx(300, abs=30), 2, 2, 2, 2]
+    assert "retry in 30s" in caplog.text
+
+
+def test_a_wait_beyond_the_longest_backoff_gives_up(waits):
+    for wait in "3600", "9" * 400:
+        with pytest.raises(RuntimeError, match=r"the server asks for a wait of .* the backoff allows 10m"):
+            mulligan.retry(Flaky(too_many_requests(wait)))()
+    mulligan.retry(backoff={"max": "2h"})(Flaky(too_many_requests("3600")))()
+    assert waits == [3600]
+
+
+def test_notes_and_log_lines_hold_no_secret(caplog, monkeypatch):
+    monkeypatch.setenv("API_TOKEN", "s3cr3t" * 300)
+    error = ConnectionError(f"db://me:s3cr3t@host, {'s3cr3t' * 300}")
+    rules = [{"when": lambda error: {}[str(error)], "cause": "config"}]
+    calls_until_giving_up(error, 1, rules=rules)
+    for text in error.__notes__[0], caplog.text, mulligan.diagnose(error).evidence:
+        assert "db://me:***@host, ***" in text
+        assert "s3cr3t" not in text

@@ -10,6 +10,7 @@ import pytest
 from absl import flags
 
 import mulligan
+from support import wait_until
 
 pytestmark = pytest.mark.usefixtures("waits")
 
@@ -60,22 +61,64 @@ def test_tries_is_the_most_whatever_the_policy_adds():
         Scripted(tries=2, failures=9, policy={"error": 5}).run()
 
 
-def test_an_interrupt_stops_the_whole_command_and_then_cleans_up(project):
-    program = """
+LAUNCHER = """
 import mulligan, psutil
 class Job(mulligan.Job):
     def cleanup(self):
         pid = int(open("pid").read())
         print(psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie")
     def on_give_up(self, error): print("gave up")
-Job(name="a", command="sleep 60 & echo $! > pid; echo started; wait").run()
+Job(name="a", command="(sleep 60 & echo $! > pid); echo started; sleep 60").run()
+print("went on")
 """
+
+
+def launched(project, program):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", program], cwd=project.path, env=project.env, **pipes) as job:
+    return subprocess.Popen([sys.executable, "-c", program], cwd=project.path, env=project.env, **pipes)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+def test_a_signal_stops_the_whole_command_and_then_cleans_up(project, number):
+    with launched(project, LAUNCHER) as job:
         assert job.stdout.readline() == "started\n"
-        job.send_signal(signal.SIGINT)
-        output, errors = job.communicate()
-    assert (output, errors.splitlines()[-1]) == ("False\n", "KeyboardInterrupt")
+        job.send_signal(number)
+        output, _ = job.communicate()
+    assert (output, job.returncode) == ("" if number == signal.SIGKILL else "False\n", -number)
+    wait_until(lambda: not project.processes(), timeout=30)
+
+
+def test_term_lets_a_cleanup_finish_and_then_nothing_is_retried(project):
+    program = """
+import mulligan, signal
+class Job(mulligan.Job):
+    def execute(self): raise TimeoutError
+    def cleanup(self):
+        signal.raise_signal(signal.SIGTERM)
+        print("cleaned", self.attempt.number)
+Job(name="a", command="true").run()
+"""
+    with launched(project, program) as job:
+        assert (job.communicate()[0], job.returncode) == ("cleaned 1\n", -signal.SIGTERM)
+
+
+def test_a_job_leaves_the_programs_signal_handlers_as_they_were():
+    before = signal.getsignal(signal.SIGTERM)
+    Scripted().run()
+    assert signal.getsignal(signal.SIGTERM) is before
+
+
+def test_writers_finish_before_success_and_a_monitor_is_stopped(here, capfd):
+    slow = "while read -r line; do sleep 0.3; echo $line; done"
+    mulligan.Job(name="a", command=f"sleep 600 & seq 5 > >({slow} > out)").run()
+    assert here.lines("out") == list("12345")
+    assert "stopped what it left running: sleep" in capfd.readouterr().err
+
+
+def test_a_command_that_is_killed_is_seen_to_be():
+    with pytest.raises(subprocess.CalledProcessError) as raised:
+        mulligan.Job(name="a", command="kill -KILL $$", tries=1).run()
+    assert raised.value.returncode == -signal.SIGKILL
 
 
 def test_a_subclass_keeps_its_own_names_and_types():

@@ -60,18 +60,52 @@ class Attempts:
         self._start = start
 
     def __iter__(self) -> Iterator[Attempt]:
-        tries, attempt = self._start(), None
-        while attempt is None or attempt._is_followed():
-            waits.sleep(tries.wait)
-            waits.sleep(_turn(tries))
-            yield (attempt := Attempt(tries))
+        return _Loop(self._start())
 
-    async def __aiter__(self) -> AsyncIterator[Attempt]:
-        tries, attempt = self._start(), None
-        while attempt is None or attempt._is_followed():
-            await waits.async_sleep(tries.wait)
-            await waits.async_sleep(_turn(tries))
-            yield (attempt := Attempt(tries))
+    def __aiter__(self) -> AsyncIterator[Attempt]:
+        return _Loop(self._start())
+
+
+class _Loop:
+    """One loop over attempts. It is no generator, since an async one does not learn at once that its loop was left."""
+
+    def __init__(self, tries: Tries) -> None:
+        self._tries = tries
+        self._attempt: Attempt | None = None
+        self._is_in_body = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Attempt:
+        if not self._goes_on():
+            raise StopIteration
+        waits.sleep(self._tries.wait)
+        waits.sleep(_turn(self._tries))
+        return self._begin()
+
+    async def __anext__(self) -> Attempt:
+        if not self._goes_on():
+            raise StopAsyncIteration
+        await waits.async_sleep(self._tries.wait)
+        await waits.async_sleep(_turn(self._tries))
+        return self._begin()
+
+    def __del__(self) -> None:
+        if self._is_in_body and self._attempt and self._attempt._goes_on:
+            self._tries.abandoned()
+
+    def _goes_on(self) -> bool:
+        self._is_in_body = False
+        return self._attempt is None or self._attempt._is_followed()
+
+    def _begin(self) -> Attempt:
+        self._attempt = Attempt(self._tries)
+        self._is_in_body = True
+        return self._attempt
 
 
 def attempts(

@@ -4,13 +4,10 @@ import os
 import selectors
 import shlex
 import shutil
-import signal
 import subprocess
-import time
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
-
-import psutil
 
 from mulligan.bundles.shelf import Shelf
 from mulligan.bundles.unpacking import LARGEST_INLINE, bundled
@@ -20,7 +17,11 @@ from mulligan.model.evidence import LOG_END_BYTES
 from mulligan.model.jobs import Bundle
 from mulligan.model.units import format_size
 
-_GRACE = 5
+# Python is told where this package is, since the command's environment and directory are not meant for it.
+_KEEPER = (
+    f"import runpy, sys; sys.path.append({os.path.abspath(os.path.join(__file__, '../../..'))!r}); "
+    "runpy.run_module('mulligan.api.keeper', run_name='__main__')"
+)
 
 
 class Snapshot:
@@ -46,22 +47,25 @@ def shell_text(command: str | tuple[str, ...]) -> str:
 
 
 def run_here(text: str, shown: str | tuple[str, ...], variables: Mapping[str, str]) -> None:
-    """Its output is passed on as it comes. A failure carries the end of it, for the diagnosis."""
+    """Run a command, and pass its output on as it comes. A failure carries the end of that, for the diagnosis."""
     shell = ["bash", "-e", "-o", "pipefail"] if shutil.which("bash") else ["sh", "-e"]
-    pipe, env = subprocess.PIPE, {**os.environ, **variables}
-    with subprocess.Popen([*shell, "-c", "--", text], stdout=pipe, stderr=pipe, env=env) as process:
+    argv = [sys.executable, "-I", "-c", _KEEPER, str(os.getpid()), *shell, "-c", "--", text]
+    env = {**os.environ, **variables}
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=env) as process:
         try:
             end = _relay(process)
             process.wait()
         except BaseException:
-            _stop(process)
+            process.terminate()
+            _relay(process)
+            process.wait()
             raise
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, shown, end)
 
 
 def _relay(process: subprocess.Popen[bytes]) -> bytes:
-    """Until the command ends, even if something that it left behind keeps its pipes open."""
+    """Copy the output until the command ends, even if something keeps its pipes open, and return the end of it."""
     assert process.stdout
     assert process.stderr
     end = b""
@@ -80,27 +84,6 @@ def _relay(process: subprocess.Popen[bytes]) -> bytes:
             if has_ended:
                 break
     return end
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    """With its descendants, since a shell passes no signal on and `cleanup` is about to run."""
-    family: list[psutil.Process] = []
-    with suppress(psutil.Error):
-        shell = psutil.Process(process.pid)
-        family = [shell, *shell.children(recursive=True)]
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        for member in family:
-            with suppress(psutil.Error):
-                member.send_signal(number)
-        deadline = time.monotonic() + _GRACE
-        while (family := list(filter(_is_alive, family))) and time.monotonic() < deadline:
-            time.sleep(0.02)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def _state_directory(directory: str) -> str:

@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Awaitable, Callable
-from functools import cached_property, wraps
-from types import CoroutineType, FunctionType
+from functools import cached_property, partial, wraps
+from types import CoroutineType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
+from mulligan.api.arguments import Arguments, plain_types
 from mulligan.api.policies import Count, Policy, combined
-from mulligan.api.soundness import is_plainly_sound
+from mulligan.api.soundness import COROUTINE, GENERATOR, is_plainly_sound
 
 if TYPE_CHECKING:
     from mulligan.api.blocks import Attempts
@@ -15,8 +16,7 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_COROUTINE, _GENERATOR = 0x80, 0x20 | 0x200  # Flags of a code object. Importing `inspect` would double our cost.
+_Marker = Callable[[tuple[object, ...], dict[str, object]], Arguments | None]
 
 
 class Decorator(Protocol):
@@ -55,7 +55,7 @@ def is_async(function: Callable[..., object]) -> bool:
     if not callable(function):
         raise TypeError(f"This decorator needs an uncalled function, but was given {type(function).__name__}.")
     if isinstance(function, FunctionType) and not vars(function):
-        is_generator, is_coroutine = (bool(function.__code__.co_flags & flag) for flag in (_GENERATOR, _COROUTINE))
+        is_generator, is_coroutine = (bool(function.__code__.co_flags & flag) for flag in (GENERATOR, COROUTINE))
     else:
         import inspect
 
@@ -85,12 +85,15 @@ class _Unread:
             self._is_sound = bool(self._settings)
         return sys.exception()
 
-    def retries(self, function: object, error: Exception, handling: BaseException | None) -> "Attempts | None":
-        """Those that follow a first failure."""
+    def retries(
+        self, function: object, error: Exception, handling: BaseException | None, arguments: Arguments | None
+    ) -> "Attempts | None":
+        """Give the attempts that follow a first failure, or None if there are to be none."""
         from mulligan.api.blocks import Attempts
         from mulligan.api.tries import Tries
 
         tries = Tries(name_of(function), self._settings)
+        tries.arguments = arguments
         return Attempts(lambda: tries) if tries.go_on_after(error, handling) else None
 
     @cached_property
@@ -101,41 +104,82 @@ class _Unread:
 
 
 def _retrying(function: Callable[..., Any], policy: _Unread) -> Callable[..., Any]:
-    return wraps(function)((_awaiting if is_async(function) else _calling)(function, policy))
+    return wraps(function)((_awaiting if is_async(function) else _calling)(function, policy, _marker(function)))
 
 
-def _calling(function: Callable[..., Any], policy: _Unread) -> Callable[..., Any]:
+def _marker(function: Callable[..., Any]) -> _Marker:
+    """Make the function that notes the state of a call's arguments. It gives None for the usual, plain ones."""
+    bound = (*function.args, *function.keywords.values()) if isinstance(function, partial) else ()
+    code = getattr(_innermost(function), "__code__", None)
+    # A method may be one of a stream's own, and then it knows best what its retry needs.
+    skipped = int(code is not None and code.co_varnames[:1] == ("self",) and not isinstance(function, MethodType))
+
+    def mark(args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments | None:
+        values = (*bound, *args[skipped:], *kwargs.values()) if bound or skipped or kwargs else args
+        for value in values:
+            if type(value) not in plain_types:
+                return Arguments(values)
+        return None
+
+    return mark
+
+
+def _innermost(function: object) -> object:
+    while isinstance(function, FunctionType) and "__wrapped__" in vars(function):
+        function = vars(function)["__wrapped__"]
+    return function
+
+
+def _calling(function: Callable[..., Any], policy: _Unread, mark: _Marker) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         handling = policy.begin()
+        arguments = mark(args, kwargs)
         try:
-            result = function(*args, **kwargs)
-        except Exception as error:
-            if not (retries := policy.retries(function, error, handling)):
-                raise
-        else:
-            # A lambda, or a plain decorator beneath this one, hides that the work is async and has yet to run.
-            return _awaiting(function, policy, result)(*args, **kwargs) if type(result) is CoroutineType else result
-        for attempt in retries:
-            with attempt:
-                return function(*args, **kwargs)
-        raise AssertionError("the last attempt returns or raises")
+            try:
+                result = function(*args, **kwargs)
+            except Exception as error:
+                if not (retries := policy.retries(function, error, handling, arguments)):
+                    raise
+            else:
+                if type(result) is not CoroutineType:
+                    return result
+                # A lambda, or a plain decorator beneath this one, hides that the work is async and has yet to run.
+                return _awaiting(function, policy, mark, result, arguments)(*args, **kwargs)
+            for attempt in retries:
+                with attempt:
+                    return function(*args, **kwargs)
+            raise AssertionError("the last attempt returns or raises")
+        finally:
+            if arguments:
+                arguments.release()
 
     return call
 
 
 def _awaiting(
-    function: Callable[..., Awaitable[R]], policy: _Unread, first: Awaitable[R] | None = None
+    function: Callable[..., Awaitable[R]],
+    policy: _Unread,
+    mark: _Marker,
+    first: Awaitable[R] | None = None,
+    marked: Arguments | None = None,
 ) -> Callable[..., Awaitable[R]]:
+    """Wrap an async function. `first` is its first attempt if that was already called, and `marked` came before it."""
+
     async def call(*args: Any, **kwargs: Any) -> R:
         handling = policy.begin()
+        arguments = marked.resume() if marked else mark(args, kwargs)
         try:
-            return await (first or function(*args, **kwargs))
-        except Exception as error:
-            if not (retries := policy.retries(function, error, handling)):
-                raise
-        async for attempt in retries:
-            with attempt:
-                return await function(*args, **kwargs)
-        raise AssertionError("the last attempt returns or raises")
+            try:
+                return await (first or function(*args, **kwargs))
+            except Exception as error:
+                if not (retries := policy.retries(function, error, handling, arguments)):
+                    raise
+            async for attempt in retries:
+                with attempt:
+                    return await function(*args, **kwargs)
+            raise AssertionError("the last attempt returns or raises")
+        finally:
+            if arguments:
+                arguments.release()
 
     return call

@@ -2,21 +2,25 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from subprocess import CalledProcessError, TimeoutExpired
-from traceback import format_exception_only, walk_tb
+from traceback import format_exception, format_exception_only, walk_tb
+from typing import Any
 
 from mulligan.model.causes import Cause
 from mulligan.model.errors import InputError
 from mulligan.model.evidence import LOG_END_BYTES, Evidence, Verdict
-from mulligan.model.masking import mask_part
+from mulligan.model.masking import mask, mask_part
 from mulligan.model.text import printable
 
 NOTE = "mulligan gave up"
 
 _MOST_EXCEPTIONS, _MOST_FRAMES = 30, 5
 _LONGEST_SUMMARY = 1000
+_LONGEST_RETRY_AFTER = 1e9  # More digits than that would overflow.
 _CAUSED = "\nThe above exception was the direct cause of the following exception:\n\n"
 _HANDLED = "\nDuring handling of the above exception, another exception occurred:\n\n"
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
@@ -100,6 +104,35 @@ def causes_of(error: BaseException) -> list[BaseException]:
 def summary(error: BaseException) -> str:
     """Give an exception's class and message as one line, with its secrets masked."""
     return printable(" ".join(mask_part(_message(error), 0, _LONGEST_SUMMARY, os.environ).split()))
+
+
+def masked_traceback(error: BaseException) -> str:
+    return mask("".join(format_exception(error)), os.environ).rstrip()
+
+
+def retry_after(error: BaseException) -> float:
+    """Find the seconds that a server asked for in a Retry-After header, or 0."""
+    return max(map(_retry_after, causes_of(error)))
+
+
+def _retry_after(error: BaseException) -> float:
+    with suppress(Exception):  # The headers and the date are whatever a library and a server made them.
+        text = next(str(value) for name, value in _http_headers(error).items() if name.lower() == "retry-after")
+        if text.strip().replace(".", "", 1).isdigit():
+            return min(float(text), _LONGEST_RETRY_AFTER)
+        from email.utils import mktime_tz, parsedate_tz
+
+        date = parsedate_tz(text)
+        return max(0, mktime_tz(date) - time.time()) if date else 0
+    return 0
+
+
+def _http_headers(error: BaseException) -> Any:
+    """Find a response's headers where requests, httpx, aiohttp, urllib, boto and Google's clients keep them."""
+    response = getattr(error, "response", None)
+    if isinstance(response, dict) and "ResponseMetadata" in response:
+        return response["ResponseMetadata"]["HTTPHeaders"]
+    return getattr(response, "headers", None) or getattr(error, "headers", None) or getattr(error, "resp", {})
 
 
 def _chain(error: BaseException, seen: set[int]) -> Iterator[str]:

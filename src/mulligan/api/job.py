@@ -11,10 +11,11 @@ from typing import Any, ClassVar, Literal, cast
 
 from mulligan.api.blocks import Attempt, Attempts
 from mulligan.api.commands import Snapshot, run_here, shell_text
-from mulligan.api.exceptions import is_interruption
+from mulligan.api.exceptions import is_interruption, masked_traceback
 from mulligan.api.fields import Configured
 from mulligan.api.policies import Policy, combined
 from mulligan.api.settings import read_settings
+from mulligan.api.termination import Terminated, Termination
 from mulligan.api.tries import Tries
 from mulligan.model.errors import InputError
 from mulligan.spec.bundles import read_bundle
@@ -66,6 +67,10 @@ class Job(Configured):
         """Snapshot the bundle, then execute until that succeeds or the policy gives up. Returns what `execute` did."""
         self._mulligan_check()
         self.__snapshot = Snapshot(self.__bundle) if self.__bundle else None
+        with Termination() as termination:
+            return self.__retry(termination)
+
+    def __retry(self, termination: Termination) -> Any:
         handling = sys.exception()
         for attempt in Attempts(lambda: Tries(self.name, self.__settings)):
             self.__attempt = attempt
@@ -73,11 +78,15 @@ class Job(Configured):
                 with attempt:
                     return self.execute()
             except BaseException as error:
-                self.__call_hook("cleanup")
-                if not is_interruption(error, handling):
-                    self.__call_hook("on_give_up", error)
+                with termination.deferred():
+                    self.__call_hook("cleanup")
+                    if not is_interruption(error, handling):
+                        self.__call_hook("on_give_up", error)
                 raise
-            self.__call_hook("cleanup")
+            with termination.deferred():
+                self.__call_hook("cleanup")
+            if termination.has_begun:
+                raise Terminated
         raise AssertionError("the last attempt returns or raises")
 
     @property
@@ -110,8 +119,8 @@ class Job(Configured):
     def __call_hook(self, name: str, *arguments: object) -> None:
         try:
             getattr(self, name)(*arguments)
-        except Exception:
-            logging.getLogger("mulligan").exception("%s: its %s failed", self.name, name)
+        except Exception as error:
+            logging.getLogger("mulligan").error("%s: its %s failed\n%s", self.name, name, masked_traceback(error))
 
 
 def _counts(job: Job) -> dict[str, object]:

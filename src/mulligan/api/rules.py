@@ -1,5 +1,6 @@
 """A jobs file's rules, with two more conditions: an exception's type, and a predicate."""
 
+import inspect
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from mulligan.spec.nodes import Node
 from mulligan.spec.retries import read_rules
 from mulligan.spec.values import node_of
 
+_NOT_AN_ANSWER = 'A rule\'s "when" must return true or false, so it cannot be async or a generator. Use a plain def'
 _EXAMPLE = '[{"exception": KeyError, "cause": "config"}]'
 
 
@@ -32,7 +34,12 @@ class OwnRule(Struct, frozen=True):
 
     def _holds(self, error: BaseException) -> bool:
         try:
-            return self.when is None or bool(self.when(error))
+            answer = self.when is None or self.when(error)
+            if inspect.iscoroutine(answer):
+                answer.close()
+            if inspect.isawaitable(answer) or inspect.isgenerator(answer):
+                raise TypeError(_NOT_AN_ANSWER)
+            return bool(answer)
         except Exception as fault:  # It must not hide the failure that it was asked about.
             logging.getLogger("mulligan").warning('A rule was skipped, since its "when" raised %s.', summary(fault))
             return False
@@ -54,11 +61,18 @@ def _own_rule(written: Mapping[str, Any]) -> OwnRule:
         raise InputError(f'A rule\'s "exception" must be an exception class or a tuple of them, as in {_EXAMPLE}.')
     if when is not None and (not callable(when) or _is_an_exception(when)):
         raise InputError('A rule\'s "when" must be a function that takes the exception. For a class, use "exception".')
+    if when is not None and any(map(_answers_later, (when, type(when).__call__))):
+        raise InputError(f"{_NOT_AN_ANSWER}.")
     if rest.keys() & {"log", "exit_code"} or (exception is None and when is None):
         [rule] = read_rules(node_of(rest, "rules"))
     else:  # The reader insists on a condition that it knows.
         rule = replace(read_rules(node_of(rest | {"exit_code": 1}, "rules"))[0], exit_codes=None)
     return OwnRule(rule, None if exception is None else types, when)
+
+
+def _answers_later(function: object) -> bool:
+    kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    return any(is_kind(function) for is_kind in kinds)
 
 
 def _is_an_exception(kind: object) -> bool:

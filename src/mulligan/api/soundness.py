@@ -4,9 +4,14 @@ It may doubt a sound policy, which the reader then judges. It must never pass on
 """
 
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any
 
 from mulligan.model.causes import Cause
+
+# Flags of a code object. Importing `inspect` would double the decorator's cost.
+COROUTINE = 0x80
+GENERATOR = 0x20 | 0x200
 
 _CAUSES = frozenset(Cause)
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
@@ -75,7 +80,7 @@ _BUDGET: Checks = {"retries": _is_count, "backoff": _is_backoff, "stop_on_repeat
 _RULE: Checks = {
     "cause": _is_cause,
     "exception": lambda value: _are(value, _is_exception),
-    "when": lambda value: callable(value) and not isinstance(value, type),
+    "when": lambda value: type(value) is FunctionType and not value.__code__.co_flags & (COROUTINE | GENERATOR),
 }
 _POLICY: Checks = {
     **_BUDGET,

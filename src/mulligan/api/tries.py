@@ -5,23 +5,29 @@ import random
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from mulligan import policy
+from mulligan.api.arguments import Arguments
 from mulligan.api.diagnosing import diagnose_exception
-from mulligan.api.exceptions import NOTE, add_note, evidence_of, is_interruption
+from mulligan.api.exceptions import NOTE, add_note, evidence_of, is_interruption, retry_after
 from mulligan.api.settings import Settings
 from mulligan.diagnosis.advice import BY_CAUSE
 from mulligan.model.decisions import Decision, History
 from mulligan.model.evidence import Diagnosis, Evidence
 from mulligan.model.text import plural
+from mulligan.policy.retry_after import not_before
 
 Reader = Callable[[BaseException, BaseException | None], Evidence]
 
 _FIRST_SHOWN, _LAST_SHOWN = 5, 20
+_REPLAY_ADVICE = "Open or make that argument inside the function that is retried, or pass a list, bytes or a path."
 _log = logging.getLogger("mulligan")
 
 
 class Tries:
     def __init__(self, name: str, settings: Settings, read: Reader = evidence_of) -> None:
+        self.arguments: Arguments | None = None  # Those to put back before each retry.
         self._name, self._settings, self._read = name, settings, read
         self._history = History(settings.size)
         self._lines: list[str] = []
@@ -35,6 +41,9 @@ class Tries:
         if is_interruption(error, handling):
             return False
         diagnosis, decision = self.judge(error, handling)
+        if decision.placement and self.arguments and (spent := self.arguments.restore()):
+            decision = Decision(f"give up: an argument ({spent}) cannot be replayed", decision.history)
+            diagnosis = replace(diagnosis, advice=_REPLAY_ADVICE)
         self._tell(diagnosis, decision)
         if decision.placement is None:
             self._annotate(error, diagnosis)
@@ -44,14 +53,26 @@ class Tries:
 
     def judge(self, error: BaseException, handling: BaseException | None) -> tuple[Diagnosis, Decision]:
         self.diagnosis = diagnose_exception(error, self._read(error, handling), self._settings.rules)
-        terms, now, luck = self._settings.terms, time.time(), random.SystemRandom().random()  # A seeded run stays so.
-        decision = policy.decide(terms, self._history, self.placement, self.diagnosis, now=now, luck=luck)
+        luck = random.SystemRandom().random()  # A seeded run stays so.
+        facts = self._history, self.placement, self.diagnosis
+        decision = not_before(
+            retry_after(error),
+            self._settings.terms,
+            lambda terms: policy.decide(terms, *facts, now=time.time(), luck=luck),
+        )
         self._history = decision.history
         return self.diagnosis, decision
 
     def succeeded(self) -> None:
         if self.number > 1:
             _log.info("%s succeeded on attempt %d", self._name, self.number)
+
+    def abandoned(self) -> None:
+        """Report a failure that was swallowed for the sake of a retry, when the loop ends without that retry."""
+        assert self.diagnosis
+        message = "%s left its loop after attempt %d failed, so this was neither retried nor raised: %s. %s"
+        advice = "Put `break` or `return` inside `with attempt:`."
+        _log.error(message, self._name, self.number - 1, self.diagnosis.evidence, advice)
 
     def _tell(self, diagnosis: Diagnosis, decision: Decision) -> None:
         reason = decision.reason.replace("retry on local", "retry", 1)
