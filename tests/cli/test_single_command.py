@@ -1,6 +1,7 @@
 """`mulligan run -- COMMAND` behaves like `timeout` or `nice`."""
 
 import json
+import os
 import shlex
 import signal
 import subprocess
@@ -76,14 +77,69 @@ def test_a_failure_never_returns_0(project):
     assert "Install it" in project("run", "--", "no-such-tool", expect=127).stderr
 
 
-def test_it_picks_up_its_own_orphan(project):
-    command = ("run", "--", "sh", "-c", f"echo ran >> effects; {until('go')}; echo result")
+def leave_an_orphan(project, *command):
     controller = project.start(*command)
     wait_until(lambda: project.has("effects"))
     controller.kill()
     controller.wait()
+
+
+def run_until_it_has_chosen(project, *command):
+    """Its first message says whether it picks the orphan up. Only then may the attempts end."""
+    controller = project.start(*command)
+    message = controller.stderr.readline()
     project.write("go")
-    assert project(*command).stdout == "result\n"
+    return message, controller.communicate()[0]
+
+
+def write_tool(project, result):
+    project.write("new", f"#!/bin/sh\necho ran >> effects; {until('go')}; echo {result}").replace(
+        project.path / "tool.sh"
+    )
+
+
+def test_it_picks_up_its_own_live_orphan_although_a_token_was_rotated(project):
+    write_tool(project, "result")
+    project.env["API_TOKEN"] = "the-first-one"
+    leave_an_orphan(project, "run", "--", "./tool.sh")
+    project.env["API_TOKEN"] = "the-second-one"
+    assert run_until_it_has_chosen(project, "run", "--", "./tool.sh")[1] == "result\n"
+    assert project.lines("effects") == ["ran"]
+
+
+@pytest.mark.parametrize("command", [["./tool.sh"], ["sh", "tool.sh"], ["sh", "-c", "./tool.sh | cat"]])
+def test_a_live_orphan_of_an_edited_script_is_not_picked_up(project, command):
+    write_tool(project, "old")
+    leave_an_orphan(project, "run", "--", *command)
+    write_tool(project, "new")
+    assert run_until_it_has_chosen(project, "run", "--", *command)[1] == "new\n"
+
+
+def test_an_orphan_that_has_ended_is_not_picked_up(project):
+    write_tool(project, "$(cat data)")
+    project.write("data", "old")
+    leave_an_orphan(project, "run", "--", "./tool.sh")
+    project.write("go")
+    project.wait_for_rest()
+    project.write("data", "new")
+    assert project("run", "--", "./tool.sh").stdout == "new\n"
+    assert project("logs", "--run", "id:1").stdout == "old\n"
+    assert project.status("--run", "id:1")["state"] == "succeeded"
+
+
+@pytest.mark.parametrize("by_its_hint", [False, True])
+def test_once_collects_a_result_but_not_with_a_blank(project, by_its_hint):
+    write_tool(project, "$SAMPLE")
+    project.env["SAMPLE"] = "A"
+    command = ["run", "--once", "--", "./tool.sh"]
+    hint = project(*command).stderr.partition("To continue: mulligan ")[2].splitlines()[0]
+    project.write("go")
+    project.wait_for_rest()
+    again = shlex.split(hint) if by_its_hint else command
+    del project.env["SAMPLE"]
+    assert "variables" in (message := project(*again, expect=2).stderr) or "SAMPLE" in message
+    project.env["SAMPLE"] = "A"
+    assert project(*again).stdout == "A\n"
     assert project.lines("effects") == ["ran"]
 
 
@@ -118,11 +174,11 @@ def test_an_orphan_with_other_variables_is_not_its_own(project):
     wait_until(lambda: project.has("started"))
     controller.kill()
     controller.wait()
-    project.write("go")
     project.env["SAMPLE"] = "b"
-    assert project(*command).stdout == "b\n"
+    assert "left unfinished" in project.start(*command).stderr.readline()
     project.env |= {"SAMPLE": "a", "SSH_CONNECTION": "second login"}
-    assert "picking up" in project(*command).stderr
+    message, output = run_until_it_has_chosen(project, *command)
+    assert ("picking up" in message, output) == (True, "a\n")
 
 
 def test_reopening_dev_stdout_loses_nothing(project):
@@ -154,7 +210,7 @@ def test_an_interrupt_ends_the_command_and_its_run(project):
     controller = project.start("run", "--", "sh", "-c", "touch started; sleep 60")
     wait_until(lambda: project.has("started"))
     controller.send_signal(signal.SIGINT)
-    assert controller.wait() == 130
+    assert controller.wait() == -signal.SIGINT
     assert project.status()["state"] == "cancelled"
     project.wait_for_rest()
 
@@ -165,6 +221,68 @@ def test_a_reader_that_leaves_ends_a_streaming_command(project):
     controller.stdout.close()
     assert controller.wait() == 141
     project.wait_for_rest()
+
+
+SMALL_LIMIT = "import mulligan.cli.single.relay as relay; relay._MOST_HELD_BACK = 1000"
+
+
+def size_of_the_state(project):
+    return sum(path.stat().st_size for path in project.path.glob(".mulligan/runs/**/*") if path.is_file())
+
+
+def test_endless_output_reaches_a_reader_that_then_leaves(project):
+    line = f"{shlex.join(MULLIGAN)} run -- sh -c 'yes | head -c 200000000; sleep 600' | head -1"
+    assert subprocess.check_output(["bash", "-c", line], cwd=project.path, env=project.env, input=b"") == b"y\n"
+    assert size_of_the_state(project) < 100_000
+
+
+def test_a_reader_that_leaves_ends_a_command_whose_output_is_held_back(project):
+    controller = project.start("run", "--", "sh", "-c", "while :; do echo y; sleep 0.01; done")
+    controller.stdout.close()
+    assert controller.wait() == 141
+    project.wait_for_rest()
+
+
+def test_a_reader_that_leaves_does_not_end_a_command_that_prints_nothing(project):
+    controller = project.start("run", "--", "sh", "-c", "sleep 0.5; touch done")
+    controller.stdout.close()
+    assert (controller.wait(), project.has("done")) == (0, True)
+
+
+@pytest.mark.parametrize(("retry", "status"), [("seq 2000", 0), ("seq 2 2000", 1), ("seq 5", 1)])
+def test_a_retry_must_repeat_what_was_too_large_to_hold_back(project, retry, status):
+    script = f"if [ $MULLIGAN_ATTEMPT = 1 ]; then seq 1000; {until('go')}; exit 1; fi; {retry}"
+    controller = project.start(*QUICKLY, "sh", "-c", script, patch=SMALL_LIMIT)
+    assert controller.stdout.readline() == "1\n"
+    project.write("go")
+    assert controller.stdout.read().split() == [str(n) for n in range(2, 1001 if status else 2001)]
+    assert controller.wait() == status
+    assert ("differs" in controller.stderr.read()) == bool(status)
+
+
+def test_output_is_kept_only_until_it_has_been_passed_on(project):
+    project(*QUICKLY, "sh", "-c", "echo $((6 * 7))42; [ $MULLIGAN_ATTEMPT = 2 ] && echo $((6 * 7))42 >&2")
+    assert not [path for path in project.path.glob(".mulligan/runs/*/logs/*/*") if "4242" in path.read_text()]
+    assert "is not kept" in project("logs").stdout
+    with open("/dev/full", "w") as full:
+        assert project.start("run", "--", "echo", "precious", stdout=full).wait() == 1
+    assert project("logs").stdout == "precious\n"
+
+
+@pytest.mark.parametrize("work", ["-- sh -c 'echo $$ >> started; sleep 60'", "jobs.yaml"])
+def test_ctrl_c_stops_a_shells_loop(project, work):
+    project.jobs({"job": {"run": "echo $$ >> started; sleep 60"}})
+    loop = f"for n in 1 2; do {shlex.join(MULLIGAN)} run {work}; touch went-on; done"
+    options = {"cwd": project.path, "env": project.env, "stdin": subprocess.DEVNULL, "start_new_session": True}
+    shell = subprocess.Popen(["bash", "-c", loop], **options)
+    wait_until(lambda: project.has("started"))
+    os.killpg(shell.pid, signal.SIGINT)
+    wait_until(lambda: shell.poll() is not None or project.has("went-on"))
+    assert not project.has("went-on")
+
+
+def test_a_command_that_exits_130_is_no_interrupt(project):
+    project("run", "--retries", "0", "--", "sh", "-c", "exit 130", expect=130)
 
 
 def test_retry_replays_the_input_of_a_command_that_gave_up(project):

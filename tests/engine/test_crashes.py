@@ -90,7 +90,7 @@ def test_of_controllers_that_start_together_one_wins(project):
     assert project.lines("effects") == ["ran"]
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, -2), (signal.SIGTERM, -15)])
 def test_an_interrupt_stops_attempts_at_no_cost(project, number, status):
     job = {"run": f"touch started; {until('go')}", "retry": 0, "cleanup": "touch cleaned"}
     project.jobs({"job": job, "later": {"run": "true", "needs": ["job"]}})
@@ -146,7 +146,7 @@ def test_a_second_interrupt_does_not_wait(project):
     for flag in "started", "warned":
         wait_until(lambda: project.has(flag))  # noqa: B023
         controller.send_signal(signal.SIGINT)
-    assert controller.wait() == 130
+    assert controller.wait() == -signal.SIGINT
     assert project.states() == {"job": "running"}
 
 

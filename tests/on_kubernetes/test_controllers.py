@@ -171,7 +171,7 @@ def test_ctrl_c_leaves_it_running_and_cancel_removes_it(cluster, project):
     run = project.start("run", "jobs.yaml")
     cluster.running_pod("mulligan/job=running")
     run.send_signal(signal.SIGINT)
-    assert run.wait() == 130
+    assert run.wait() == -signal.SIGINT
     assert not any("deletionTimestamp" in pod["metadata"] for pod in cluster.get("pods"))
     project("cancel")
     assert project.states() == {"running": "cancelled", "pending": "cancelled"}

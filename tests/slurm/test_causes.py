@@ -313,7 +313,7 @@ def test_interrupting_leaves_jobs_running_and_cancel_ends_them(project, slurm):
     controller = project.start("run", "jobs.yaml")
     wait_until(lambda: project.has("started") and "JobHeldUser" in project("why", "waits/5").stdout)
     controller.send_signal(2)
-    assert controller.wait() == 130
+    assert controller.wait() == -2
     assert len(slurm.queue()) == 6
     project("cancel")
     assert project.status()["counts"] == {"cancelled": 6}

@@ -99,3 +99,36 @@ def test_a_single_command_gets_its_input_and_returns_its_status(project, slurm):
     command = ("sh", "-c", "tr a-z A-Z; exit $((MULLIGAN_ATTEMPT + 135))")
     done = project("run", "--backend", "slurm", "--retries", "1", "--", *command, input="piped\n", expect=137)
     assert done.stdout == "PIPED\n"
+
+
+ARRAY = """
+    #!/bin/sh
+    #SBATCH --array=1-2%1 -p ondemand -c 2
+    #SBATCH --output={0}/out/%a.txt
+    echo "$SLURM_ARRAY_TASK_ID $SLURM_JOB_PARTITION $SLURM_CPUS_PER_TASK" "$@" >&2
+"""
+
+
+@pytest.mark.parametrize(
+    ("work", "rest"),
+    [
+        (["jobs.yaml"], "2"),
+        (["--backend", "slurm", "--cpus", "3", "--", "job.sbatch", "x"], "3 x"),
+        (["--backend", "slurm", "--script", "job.sbatch"], "2"),
+    ],
+)
+def test_a_scripts_lines_are_honoured_however_it_is_given(project, slurm, work, rest):
+    project.write("job.sbatch", ARRAY.format(f'"{project.path}"')).chmod(0o644)
+    project.jobs({"job": {"script": "job.sbatch"}, "next": {"run": "true"}}, pools={"p": {"backend": "slurm"}})
+    project("run", *work)
+    assert [project.lines(f"out/{task}.txt") for task in (1, 2)] == [[f"{task} ondemand {rest}"] for task in (1, 2)]
+
+
+def test_a_loop_of_submissions_and_a_script_as_a_single_command(project, slurm):
+    project.write("job.sbatch", '#!/bin/sh\n#SBATCH -c 2\necho "$SAMPLE$SLURM_CPUS_PER_TASK" | tee -a ran')
+    for flags in ["--once"], ["--name", "job"]:
+        for sample in "AB":
+            project.env["SAMPLE"] = sample
+            project("run", "job.sbatch", *flags)
+    assert sorted(project.lines("ran")) == ["A2", "B2"]
+    assert project("run", "--backend", "slurm", "--", "./job.sbatch").stdout == "B2\n"

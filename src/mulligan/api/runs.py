@@ -17,7 +17,8 @@ from mulligan.engine.controller import Controller, Mode
 from mulligan.engine.observer import Observer
 from mulligan.ledger import reports
 from mulligan.ledger.book import Book
-from mulligan.ledger.records import AttemptRecord, JobRecord
+from mulligan.ledger.lease import Lease
+from mulligan.ledger.records import AttemptRecord, JobRecord, RunRecord
 from mulligan.ledger.store import STATE_DIRECTORY, Ledger
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import Plan, Source
@@ -52,8 +53,8 @@ def run(
         _log.warning(warning)
     with Ledger.create(directory) as ledger:
         if fresh:
-            _settle(ledger, source, plan)
-        book, lease = runs.take_run(ledger, source, plan, readings, slots, fresh, _log.warning)
+            _settle(ledger, runs.run_to_continue(ledger, source, plan, once, fresh), plan)
+        book, lease = runs.take_run(ledger, source, plan, readings, slots, fresh, _log.warning, once)
         with lease:
             ended_before = book.run().ended
             _drive(Controller(book, lease, plan, Mode.ONCE if once else Mode.DRIVE, _Logger()))
@@ -81,12 +82,12 @@ def _source(jobs: object, name: str | None) -> Source:
     return Source(os.getcwd(), document=json.dumps(document), name=name or written_name)
 
 
-def _settle(ledger: Ledger, source: Source, plan: Plan) -> None:
+def _settle(ledger: Ledger, last: RunRecord | None, plan: Plan) -> None:
     """Attempts that ended while nobody watched must not stand in the way of a fresh run."""
-    if (last := runs.find_run(ledger, source, plan.name)) and last.state is RunState.RUNNING:
+    if last and last.state is RunState.RUNNING:
         book = ledger.book(last)
-        with runs.continue_run(book, source, plan, None, _log.warning) as lease:
-            _drive(Controller(book, lease, plan, Mode.SETTLE, _Logger()))
+        with Lease(book, _log.warning) as lease:
+            _drive(Controller(book, lease, runs.plan_for_hooks(book, plan, _log.warning), Mode.SETTLE, _Logger()))
 
 
 def _drive(controller: Controller) -> None:

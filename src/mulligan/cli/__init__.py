@@ -4,6 +4,7 @@ import atexit
 import gc
 import io
 import os
+import signal
 import sys
 from contextlib import suppress
 
@@ -37,7 +38,16 @@ def _leave_at_once(status: list[object]) -> None:
         for stream in sys.stdout, sys.stderr:
             with suppress(OSError, ValueError, AttributeError):
                 stream.flush()
+        if status[0] < 0:
+            _die_of(-status[0])
         os._exit(status[0])
+
+
+def _die_of(number: int) -> None:
+    """End by the signal itself. A shell stops its loop only then, and not for an exit status of 130."""
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    os._exit(128 + number)  # The first process of a container ignores it.
 
 
 def _open_closed_streams() -> None:

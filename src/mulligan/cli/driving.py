@@ -9,7 +9,7 @@ from mulligan.cli.hints import Hints
 from mulligan.cli.views import status, summary
 from mulligan.cli.views.progress import Messages, progress
 from mulligan.engine.controller import Controller, Mode
-from mulligan.engine.runs import plan_of
+from mulligan.engine.runs import plan_for_hooks, plan_of
 from mulligan.ledger import reports
 from mulligan.ledger.book import Book
 from mulligan.ledger.lease import Lease
@@ -28,7 +28,7 @@ class Style:
 
 
 def drive_jobs(ledger: Ledger, book: Book, lease: Lease, plan: Plan, style: Style) -> int:
-    """Returns the exit status."""
+    """Return the exit status, which is negative for a signal as in `drive`."""
     with lease, progress(book.name, len(plan.jobs), style.quiet) as observer:
         interrupted = drive(Controller(book, lease, plan, style.mode, observer))
     with book.transaction(writes=False):
@@ -38,7 +38,7 @@ def drive_jobs(ledger: Ledger, book: Book, lease: Lease, plan: Plan, style: Styl
                 status.show_json(book)
             else:
                 summary.show(book, Hints(ledger, book))
-    if interrupted and state is RunState.RUNNING:
+    if interrupted:
         return interrupted
     return int(state is not RunState.SUCCEEDED if state is not RunState.RUNNING else any(counts[it] for it in GAVE_UP))
 
@@ -47,15 +47,15 @@ def settle(book: Book, plan: Plan | None = None) -> None:
     """Record what has ended, and carry out cancellations, for a run that has no controller."""
     with Lease(book, terminal.say) as lease:
         try:
-            plan = plan or plan_of(book)
+            plan = plan_for_hooks(book, plan or plan_of(book), terminal.say)
         except InputError as error:
             terminal.say(f"The jobs cannot be read, so no hook can run now. {error}")
-        if drive(Controller(book, lease, plan, Mode.SETTLE, Messages())):
-            raise KeyboardInterrupt
+        if interrupted := drive(Controller(book, lease, plan, Mode.SETTLE, Messages())):
+            raise SystemExit(interrupted)
 
 
 def drive(controller: Controller) -> int | None:
-    """Returns the exit status for the signal that interrupted it, if one did."""
+    """Drive, and return -N if signal N interrupted that. Given such a status, `main` dies of the signal."""
     received: list[int] = []
 
     def interrupt(number: int, _: object) -> None:
@@ -70,4 +70,4 @@ def drive(controller: Controller) -> int | None:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-    return 128 + received[0] if received else None
+    return -received[0] if received else None

@@ -24,12 +24,12 @@ class Hints:
 
     def run_again(self) -> str:
         source = source_of(self._book.run(), self._ledger.directory)
-        if source.document is not None:  # Python made it, and there is no file to name.
+        # Python's jobs have no file to name, and the others would be run a second time once they had ended.
+        if source.document is not None or _is_one_of_many(source):
             return self.command("retry")
         is_here = source.directory == os.getcwd()
-        # Only an sbatch script depends on where it is run from, as a command does.
-        can_stay = is_here or (source.file or "").endswith((".yaml", ".yml", ".json"))
-        file = source.file and (_short(os.path.join(source.directory, source.file)) if can_stay else source.file)
+        can_stay = is_here or source.file is not None  # A table's command depends on where it is run from.
+        file = source.file and _short(os.path.join(source.directory, source.file))
         words = [file] if file else []
         words += flags_of(source) + self._state_unless(state_for(source, None), can_stay)
         line = shlex.join(["mulligan", "run", *words, *(["--", *source.command] if source.command else [])])
@@ -42,9 +42,19 @@ class Hints:
     def _run(self) -> list[str]:
         """By morning another run may be the latest."""
         book = self._book
-        if choose_run(self._ledger, book.name).id != book.id:
+        source = source_of(book.run(), book.state_directory)
+        if source.is_single_command and not self._ledger.runs(str(book.id)):
+            return ["--run", str(book.id)]  # Given `id:N`, `retry` would accept any environment.
+        if _is_one_of_many(source) or choose_run(self._ledger, book.name).id != book.id:
             return ["--run", f"id:{book.id}"]
         return ["--run", book.name] if any(run.name != book.name for run in self._ledger.runs()) else []
+
+
+def _is_one_of_many(source: Source) -> bool:
+    """Whether the same command line starts another run of the same name, so that only an id is sure to mean this."""
+    from mulligan.spec.sources import is_submission
+
+    return source.is_single_command or is_submission(source)
 
 
 def flags_of(source: Source) -> list[str]:

@@ -154,7 +154,10 @@ def source_from(file: tuple[str, ...], **flags: Any) -> Source:
         raise InputError("--name must be printable text, and not empty.")
     if descriptor := next(filter(_INHERITED.search, command), None):
         raise InputError(f"{descriptor} can be read only once, and only here. Use a file or a pipe in place of <(...).")
-    return Source(os.getcwd(), file[0] if file else None, command=command, resources=resources, dsub=borrowed, **flags)
+    from mulligan.spec.sources import with_array  # Commands that only read the ledger never load the readers.
+
+    path = file[0] if file else None
+    return with_array(Source(os.getcwd(), path, command=command, resources=resources, dsub=borrowed, **flags))
 
 
 def _require_one_thing(

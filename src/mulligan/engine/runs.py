@@ -2,21 +2,24 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
 from mulligan.backends.registry import Schemas
 from mulligan.engine import orders, snapshots
-from mulligan.engine.digests import digest
+from mulligan.engine.digests import OUTDATED, digest
+from mulligan.engine.variables import Difference, Variables
 from mulligan.ledger.book import Book
 from mulligan.ledger.lease import Lease, is_driven
 from mulligan.ledger.records import RunRecord
 from mulligan.ledger.sources import path_of, source_of
 from mulligan.ledger.store import Ledger
+from mulligan.model.errors import InputError
 from mulligan.model.jobs import Plan, Source
 from mulligan.model.states import RunState
 from mulligan.spec import load_plan
+from mulligan.spec.sources import is_submission
 
 
 def plan_from(source: Source) -> Plan:
@@ -41,11 +44,39 @@ def identity_of(source: Source, state: str) -> str:
 
 
 def find_run(ledger: Ledger, source: Source, name: str) -> RunRecord | None:
-    """The latest that this jobs file, or this table and command, continues."""
-    identity, runs = identity_of(source, ledger.directory), ledger.runs(name)[::-1]
-    same = (run for run in runs if run.identity == identity)
-    renamed = (run for run in runs if source.file and _was_renamed(source_of(run, ledger.directory), source))
-    return next(same, None) or next(renamed, None)
+    """The latest run of this jobs file, or of this table and command."""
+    return next(iter(_runs_of(ledger, source, name)), None)
+
+
+def _runs_of(ledger: Ledger, source: Source, name: str) -> list[RunRecord]:
+    """Return them newest first."""
+    identity = identity_of(source, ledger.directory)
+    runs = ledger.runs(name)[::-1]
+    same = [run for run in runs if run.identity == identity]
+    return same or [run for run in runs if source.file and _was_renamed(source_of(run, ledger.directory), source)]
+
+
+def run_to_continue(ledger: Ledger, source: Source, plan: Plan, once: bool, fresh: bool) -> RunRecord | None:
+    """Return the run that this call continues, or that it replaces if `fresh`.
+
+    An sbatch script has a run for each directory and each set of values that it is submitted with. Only `--once` or
+    `--name` continues one that has finished.
+    """
+    if not is_submission(source):
+        return find_run(ledger, source, plan.name)
+    variables = Variables(plan)
+    here = os.path.realpath(source.directory)
+    lacking = None
+    for run in _runs_of(ledger, source, plan.name):
+        is_open = once or source.name or run.state is RunState.RUNNING
+        if is_open and os.path.realpath(source_of(run, ledger.directory).directory) == here:
+            difference = variables.compared_with(run.variables)
+            if not difference:
+                return run
+            if not (difference.changed or difference.added):
+                lacking = lacking or run
+    # A variable that was forgotten must lead to a refusal, and not to a new run with a blank.
+    return None if fresh else lacking
 
 
 def orphans(ledger: Ledger, source: Source, name: str) -> list[Book]:
@@ -66,21 +97,28 @@ def take_run(
     slots: int | None,
     fresh: bool,
     say: Callable[[str], None],
+    once: bool = False,
 ) -> tuple[Book, Lease]:
     """Continue the run that this source belongs to, or start one. `readings` are from before the plan was read."""
     with ledger.transaction():
-        last = find_run(ledger, source, plan.name)
+        last = run_to_continue(ledger, source, plan, once, fresh)
         if last and fresh:
             orders.supersede(ledger.book(last))
         started = _add_run(ledger, source, plan, slots, "") if last is None or fresh else None
     if started:
         return _with_snapshots(ledger, *started, plan)
     assert last
-    book, earlier = ledger.book(last), source_of(last, ledger.directory).directory
+    book = ledger.book(last)
     book.rereads_seen = readings.get(book.id, 0)
+    earlier = source_of(last, ledger.directory).directory
+    # Under cron, two lines with different values would otherwise take turns to rerun each other's jobs.
+    takes_new_values = not once and last.state is not RunState.RUNNING
+    lease = continue_run(book, source, plan, slots, say, takes_new_values)
     if source.table and earlier != source.directory:
         say(f"This continues the run that was started in {earlier}. For one of its own, add --name.")
-    return book, continue_run(book, source, plan, slots, say)
+    elif is_submission(source) and not (once or source.name):
+        say(f'This continues the unfinished run of "{book.name}". To submit it again beside that, add --name.')
+    return book, lease
 
 
 def start_run(
@@ -104,30 +142,86 @@ def _add_run(ledger: Ledger, source: Source, plan: Plan, slots: int | None, circ
     """In one transaction, so that nobody finds it without a controller."""
     now, stored = time.time(), _to_store(source, plan, ledger.directory)
     identity = identity_of(source, ledger.directory) + circumstances
+    run = RunRecord(0, plan.name, identity, stored, slots, RunState.RUNNING, created=now, driven=now)
+    run.variables = Variables(plan).digests
     with ledger.transaction():
-        book = ledger.add(RunRecord(0, plan.name, identity, stored, slots, RunState.RUNNING, created=now, driven=now))
+        book = ledger.add(run)
         return book, Lease(book)
 
 
-def continue_run(book: Book, source: Source, plan: Plan, slots: int | None, on_wait: Callable[[str], None]) -> Lease:
+def continue_run(
+    book: Book,
+    source: Source,
+    plan: Plan,
+    slots: int | None,
+    on_wait: Callable[[str], None],
+    takes_new_values: bool = False,
+) -> Lease:
+    """Take control of a run. With `takes_new_values`, a variable with another value is an edit and not an error."""
+    variables = Variables(plan)
     lease = Lease(book, on_wait)
     try:
+        difference = require_variables(book, variables, takes_new_values)
         snapshots.complete(book, plan)
     except BaseException:
         lease.close()
         raise
     with book.transaction():
+        edited = _outdate(book, variables, difference)
         run = book.run()
-        run.driven, run.slots, run.source = (
-            time.time(),
-            slots or run.slots,
-            _to_store(source, plan, book.state_directory),
-        )
+        run.driven = time.time()
+        run.slots = slots or run.slots
+        run.source = _to_store(source, plan, book.state_directory)
+        run.variables = {**run.variables, **variables.digests}
         book.note_reading(run)
         if not source.is_single_command:
             run.identity = identity_of(source, book.state_directory)
         book.save_run(run)
+    if edited:
+        on_wait(f"The jobs that name {_listed(edited)} had another value before, so they count as edited.")
     return lease
+
+
+def require_variables(book: Book, variables: Variables, takes_new_values: bool = False) -> Difference:
+    """Refuse to go on with a run if a variable that its commands name has been unset, or given another value."""
+    difference = variables.compared_with(book.run().variables)
+    if difference.missing:
+        raise InputError(
+            f'Nothing was launched: "{book.name}" was run with {_listed(difference.missing)} set, and its commands '
+            "would now get a blank. Set the same again, or start a new run with `mulligan run --fresh`."
+        )
+    if difference.changed and not takes_new_values:
+        raise InputError(
+            f'Nothing was launched: "{book.name}" was run with another value of {_listed(difference.changed)}. '
+            "Set the same again. For the new value, use `mulligan run`: without --once when this run has ended, "
+            "with --fresh in its place, or with another --name beside it."
+        )
+    return difference
+
+
+def plan_for_hooks(book: Book, plan: Plan, say: Callable[[str], None]) -> Plan | None:
+    """Return None if a hook would see other values than its attempt did, as in `rm -r "$SCRATCH/$SAMPLE"`."""
+    variables = Variables(plan)
+    difference = variables.compared_with(book.run().variables)
+    if names := [name for name in difference.missing + difference.changed if name in variables.of_hooks]:
+        say(f"No hook can run now, since the attempts had another value of {_listed(names)}.")
+        return None
+    return plan
+
+
+def _outdate(book: Book, variables: Variables, difference: Difference) -> tuple[str, ...]:
+    """Mark the jobs that name a variable with a new value as edited. Returns those variables, if any job does."""
+    names = difference.changed + difference.added
+    entries = variables.entries_naming(names) if names else set()
+    jobs = [job for job in book.jobs() if (job.table_name or job.name) in entries] if entries else []
+    for job in jobs:
+        job.digest = OUTDATED
+    book.save_jobs(jobs)
+    return names if jobs else ()
+
+
+def _listed(names: Iterable[str]) -> str:
+    return " and ".join(names)
 
 
 def _to_store(source: Source, plan: Plan, state: str) -> Source:

@@ -7,7 +7,7 @@ from typing import Any
 from mulligan.model.jobs import Source
 from mulligan.model.text import printable
 from mulligan.model.transfers import censored, unused_name
-from mulligan.spec import limits
+from mulligan.spec import limits, sbatch
 from mulligan.spec.files import Folder
 from mulligan.spec.nodes import Node
 from mulligan.spec.tables import table_stem
@@ -30,6 +30,12 @@ def as_jobs_file(source: Source, folder: Folder, warnings: list[str]) -> dict[st
     return node_of({"name": name, "pools": pools, "jobs": {name: job}}, "the flags").mapping()
 
 
+def is_array(source: Source) -> bool:
+    """Whether the table is the command's own sbatch script, whose `--array` gives the rows."""
+    words = [*source.command, *source.given("script"), *" ".join(source.given("command")).split()]
+    return source.table in words and bool(sbatch.read_if_script(os.path.join(source.directory, source.table or "")))
+
+
 def _work(source: Source) -> dict[str, Any]:
     for script in source.given("script"):
         return {"script": script}
@@ -43,6 +49,8 @@ def _work(source: Source) -> dict[str, Any]:
 def _rows(source: Source) -> dict[str, Any]:
     if source.table is None:
         return {"retry": {"stop_on_repeat": "false"}}
+    if is_array(source):
+        return {}
     if spans := source.given("tasks"):
         return {"tasks": [source.table, *filter(None, spans)]}
     return {"each": source.table} | ({} if source.key is None else {"key": source.key})

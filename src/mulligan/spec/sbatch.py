@@ -3,13 +3,17 @@
 import os
 import re
 import shlex
+import stat
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
+
+from msgspec import Struct
 
 from mulligan.model.text import printable
 from mulligan.model.units import DAY, HOUR, MINUTE
 from mulligan.spec import limits
-from mulligan.spec.nodes import Node
+from mulligan.spec.nodes import Node, merged
 from mulligan.spec.wording import refusal
 
 # fmt: off
@@ -25,6 +29,15 @@ _SYNONYMS = {"workdir": "chdir", "tasks-per-node": "ntasks-per-node", "mem-per-n
 _KEYS = {"partition": "partition", "nodes": "nodes", "ntasks": "tasks", "ntasks-per-node": "tasks_per_node"}
 _UNDERSTOOD = ("time", "mem", "mem-per-cpu", "cpus-per-task", "output", "error", "job-name", "array", *_KEYS)
 _MULLIGANS_BUSINESS = ("requeue", "no-requeue", "wait", "parsable", "quiet", "verbose")
+_HEADER = r"(?:[ \t\r]*+(?:#(?!SBATCH\b).*+)?\n|[ \t]++#.*+\n)*+#SBATCH\b"  # sbatch stops at the first command.
+_HEADER_BYTES = 64 * 1024
+
+
+class ScriptSettings(Struct, frozen=True):
+    """What a script's `#SBATCH` lines say."""
+
+    job: dict[str, Node]  # The keys of a job that would say the same.
+    most_at_once: Node | None  # The limit after an array's `%`.
 
 
 def is_script(file: str, text: str) -> bool:
@@ -33,22 +46,47 @@ def is_script(file: str, text: str) -> bool:
     return text.startswith("#!") and re.search(r"(?m)^#SBATCH\b", text) is not None
 
 
+def read_if_script(path: str) -> str | None:
+    """Return the file's text if it has `#SBATCH` lines that sbatch would read."""
+    with suppress(OSError, ValueError):
+        if stat.S_ISREG(os.stat(path).st_mode):
+            with open(path, errors="replace") as file:
+                start = file.read(_HEADER_BYTES)
+                return start + file.read(limits.JOBS_FILE_BYTES) if re.match(_HEADER, start) else None
+    return None
+
+
+def has_array(text: str) -> bool:
+    return re.search(r"(?m)^#SBATCH\b[^#\n]*\s(?:-a|--arr)", text) is not None
+
+
 def as_jobs_file(file: str, text: str) -> dict[str, Node]:
     if not text.startswith("#!"):
         raise refusal("an sbatch script must start with a line such as #!/bin/bash.", file, 1)
-    given = {node.key: node for node in _directives(file, text) if node.key not in _MULLIGANS_BUSINESS}
+    if re.search(r"(?m)^#PBS\b", text) and not re.match(_HEADER, text):
+        raise refusal("mulligan cannot read #PBS lines. Write them as #SBATCH lines.", file, 1)
+    settings = read_settings(file, text)
     name = printable(os.path.splitext(os.path.basename(file))[0])
-    pool: dict[str, Any] = {"backend": "slurm"}
-    job: dict[str, Any] = {"script": file, "workdir": given.pop("chdir", None)}
-    if "array" in given:
-        job["each"], job["env"], pool["max_running"] = given.pop("array").parsed(_array)
+    output = "slurm-%A_%a.out" if "each" in settings.job else "slurm-%j.out"
+    defaults = {"script": file, "slurm": {"options": {"job-name": os.path.basename(file), "output": output}}}
+    job = merged(_node(defaults, name, file), _node(settings.job, name, file))
+    pool = {"backend": "slurm", "max_running": settings.most_at_once}
+    return _node({"name": name, "pools": {"slurm": pool}, "jobs": {name: job}}, "", file).mapping()
+
+
+def read_settings(file: str, text: str) -> ScriptSettings:
+    given = {node.key: node for node in _directives(file, text) if node.key not in _MULLIGANS_BUSINESS}
+    job: dict[str, Any] = {"workdir": given.pop("chdir", None)}
+    most_at_once = None
+    if array := given.pop("array", None):
+        job["each"], job["env"], limit = array.parsed(_array)
+        most_at_once = Node(limit, "max_running", file, array.line) if limit else None
     slurm: dict[str, Any] = {key: given.pop(option) for option, key in _KEYS.items() if option in given}
     job["resources"] = _resources(given, slurm)
-    defaults = {"job-name": os.path.basename(file), "output": "slurm-%A_%a.out" if "each" in job else "slurm-%j.out"}
     if "clusters" in given:
         raise given["clusters"].error("to use another cluster, remove this and set SLURM_CLUSTERS in the environment.")
-    job["slurm"] = {**slurm, "options": defaults | given}
-    return _node({"name": name, "pools": {"slurm": pool}, "jobs": {name: job}}, "", file).mapping()
+    job["slurm"] = {**slurm, "options": given}
+    return ScriptSettings(_node(job, "", file).mapping(), most_at_once)
 
 
 def _directives(file: str, text: str) -> Iterator[Node]:

@@ -2,9 +2,13 @@
 
 import os
 
+from msgspec.structs import replace
+
+from mulligan.model.errors import InputError
 from mulligan.model.jobs import Source
 from mulligan.model.text import printable
 from mulligan.spec import flags, limits, sbatch
+from mulligan.spec.directives import apply_directives, call_in
 from mulligan.spec.files import Folder, decode
 from mulligan.spec.nodes import Node, merged
 from mulligan.spec.wording import refusal
@@ -17,14 +21,36 @@ def read_source(source: Source, warnings: list[str]) -> tuple[Folder, dict[str, 
     """Where its relative paths start, and its keys."""
     here = Folder(source.directory)
     if source.document is not None:
-        return here, _read_document(source.document)
+        return here, apply_directives(_read_document(source.document), source, here)
     if source.file is None:
-        return here, flags.as_jobs_file(source, here, warnings)
+        return here, apply_directives(flags.as_jobs_file(source, here, warnings), source, here)
     text = _read_text(source.file, here, warnings)
     if sbatch.is_script(source.file, text):
         return here, sbatch.as_jobs_file(source.file, text)
     path = os.path.abspath(os.path.join(source.directory, source.file))
-    return Folder(os.path.dirname(path), os.path.dirname(source.file)), _read_file(source.file, text)
+    folder = Folder(os.path.dirname(path), os.path.dirname(source.file))
+    return folder, apply_directives(_read_file(source.file, text), source, folder)
+
+
+def is_submission(source: Source) -> bool:
+    """Whether the work is an sbatch script. As under sbatch, to run one again is to submit it again."""
+    if source.file is None:
+        return flags.is_array(source)
+    if source.file.endswith((".yaml", ".yml", ".json")):
+        return False
+    try:
+        return sbatch.is_script(source.file, _read_text(source.file, Folder(source.directory), []))
+    except InputError:
+        return False
+
+
+def with_array(source: Source) -> Source:
+    """A script with an `--array` is many jobs and not a single command, so make it the table of its own command."""
+    words = [*source.command, *source.given("script")] or " ".join(source.given("command")).split()
+    call = call_in(words, source.directory) if words and source.is_single_command else None
+    if call and sbatch.has_array(call.text) and source.backend == "slurm":
+        return replace(source, table=call.word)
+    return source
 
 
 def _read_text(file: str, folder: Folder, warnings: list[str]) -> str:

@@ -63,7 +63,7 @@ class _Commands(click.Group):
             say(*str(error).split("\n"))
             ctx.exit(_BUSY if isinstance(error, BusyError) else _BAD_INPUT)
         except KeyboardInterrupt:
-            ctx.exit(128 + signal.SIGINT)
+            ctx.exit(-signal.SIGINT)
         except OSError as error:
             if error.errno == errno.EPIPE:
                 raise

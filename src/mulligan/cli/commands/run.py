@@ -24,7 +24,8 @@ def run(
 ) -> None:
     """Run a jobs file, a table or one command.
 
-    Running the same file, or the same table and command, again continues its run.
+    Running the same file, or the same table and command, again continues its run. An sbatch script that has
+    finished is submitted again, unless --once or --name is given.
 
     \b
     Examples:
@@ -48,12 +49,13 @@ def run(
             from mulligan.cli.single.driving import run_command
 
             raise SystemExit(run_command(ledger, source, plan, style, fresh))
-        if fresh and (last := runs.find_run(ledger, source, plan.name)) and last.state is RunState.RUNNING:
+        last = runs.run_to_continue(ledger, source, plan, once, fresh) if fresh else None
+        if last and last.state is RunState.RUNNING:
             settle(ledger.book(last), plan)
-        book, lease = runs.take_run(ledger, source, plan, readings, slots, fresh, say)
+        book, lease = runs.take_run(ledger, source, plan, readings, slots, fresh, say, once)
         ended_before = book.run().ended
         status = drive_jobs(ledger, book, lease, plan, style)
-        if ended_before and ended_before == book.run().ended and not quiet:
+        if ended_before and ended_before == book.run().ended and not quiet and status >= 0:
             way_on = "`mulligan retry` runs what gave up, and --fresh" if status else "--fresh"
             say("", f'"{plan.name}" had already finished, so nothing was run. {way_on} starts a new run.')
     raise SystemExit(status)

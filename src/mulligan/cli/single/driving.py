@@ -1,10 +1,8 @@
 """Finding or starting the command's run, and ending as the command did."""
 
-import os
-import re
 from contextlib import suppress
 
-from mulligan.cli.driving import Style, drive
+from mulligan.cli.driving import Style, drive, settle
 from mulligan.cli.hints import Hints
 from mulligan.cli.single.relay import Relay
 from mulligan.cli.single.stdin import Input, discard_spool, own_input
@@ -12,8 +10,11 @@ from mulligan.cli.terminal import local_time, say
 from mulligan.cli.views import status
 from mulligan.engine import runs
 from mulligan.engine.controller import Controller, Mode
-from mulligan.engine.digests import digest
 from mulligan.engine.observer import Observer
+from mulligan.engine.orders import cancel_run
+from mulligan.engine.probe import has_ended_unseen
+from mulligan.engine.programs import program_digest
+from mulligan.engine.variables import Variables, environment_digest
 from mulligan.ledger.book import Book
 from mulligan.ledger.lease import Lease
 from mulligan.ledger.records import AttemptRecord, JobRecord
@@ -22,40 +23,70 @@ from mulligan.model.errors import BusyError
 from mulligan.model.jobs import Plan, Source
 from mulligan.model.states import RETRIABLE, JobState, RunState
 
-# What differs from one login to the next, and says nothing of the work.
-_OF_THE_SESSION = re.compile(
-    r"_|OLDPWD|SHLVL|LINES|COLUMNS|DISPLAY|KRB5CCNAME|MAIL|STY|REMOTEHOST|INVOCATION_ID|JOURNAL_STREAM|TMPDIR"
-    r"|(SSH|XDG|DBUS|TMUX|TERM|ITERM|WINDOW|VSCODE|GPG|GNOME|KITTY|WT|HIST|SYSTEMD|MOTD|SUDO|SECURITY).*|.*SESSION.*"
-)
+_PROGRAM = "program:"
 
 
 def run_command(ledger: Ledger, source: Source, plan: Plan, style: Style, fresh: bool) -> int:
-    """Returns the exit status."""
+    """Pick up the command's orphan or start a new run, and return the exit status."""
     given = own_input(ledger.directory, is_local=source.backend in (None, "local"))
-    circumstances = f"{_environment_digest():x} {given.identity}."
-    for book in [] if fresh else runs.orphans(ledger, source, plan.name):
+    program = f"{_PROGRAM}{program_digest(plan.jobs[0].entry.command, plan.directory):x}"
+    # An orphan from before ledger format 2 has the second digest.
+    environments = [_environment_digest(), environment_digest(masks_secrets=False)]
+    circumstances = [f" {environment:x} {given.identity}." for environment in environments]
+    orphans = [] if fresh else runs.orphans(ledger, source, plan.name)
+    others = []
+    for book in orphans:
+        identity = book.run().identity
+        is_same_work = identity.endswith(tuple(circumstances))
+        is_same_program = f" {program} " in identity or _PROGRAM not in identity
         with suppress(BusyError):  # Another invocation got there first.
-            if book.run().identity.endswith(f" {circumstances}") and (
-                lease := _adopt(book, source, plan, given, style)
-            ):
+            if is_same_work and not (style.mode is Mode.ONCE or _is_live(book)):
+                _close(book, plan, style)
+            elif is_same_work and is_same_program and (lease := _adopt(book, source, plan, given, style)):
                 return drive_command(ledger, book, lease, plan, given, style)
-            if book.run().state is RunState.RUNNING:
-                other = "an earlier start of this command, with other variables or input, was left unfinished"
-                say(f"mulligan: {other}. To dismiss it: {book.command('cancel')}")
-    book, lease = runs.start_run(ledger, source, plan, None, circumstances)
+            elif book.run().state is RunState.RUNNING:
+                others.append(book)
+    for book in others:
+        if style.mode is Mode.ONCE:
+            _refuse_blanks(book, plan)
+        other = "an earlier start of this command, with another script, variables or input, was left unfinished"
+        say(f"mulligan: {other}. To dismiss it: {book.command('cancel')}")
+    book, lease = runs.start_run(ledger, source, plan, None, program + circumstances[0])
     return drive_command(ledger, book, lease, plan, given, style)
+
+
+def _is_live(book: Book) -> bool:
+    return any(not has_ended_unseen(book, book.job_by_id(it.job_id), it) for it in book.live_attempts())
+
+
+def _close(book: Book, plan: Plan, style: Style) -> None:
+    """Record how an orphan ended, and give it no more attempts. Its result may be out of date, so it is not used."""
+    settle(book, plan)
+    if cancel_run(book):
+        settle(book, plan)
+    if not style.quiet:
+        say(f"mulligan: an earlier start of this command has ended, so this is a new run. See {book.command('logs')}")
+
+
+def _refuse_blanks(book: Book, plan: Plan) -> None:
+    """`--once` is meant to continue, so a variable that was forgotten must not start a new run with a blank."""
+    variables = Variables(plan)
+    difference = variables.compared_with(book.run().variables)
+    if difference.missing and not (difference.changed or difference.added):
+        runs.require_variables(book, variables)
 
 
 def drive_command(ledger: Ledger, book: Book, lease: Lease, plan: Plan, given: Input, style: Style) -> int:
     relay = Relay(book, style)
     with lease:
         controller = Controller(book, lease, plan, style.mode, relay, given.for_run(book))
-        relay.on_closed_pipe = controller.interrupt
+        relay.on_closed_pipe = lambda: cancel_run(book)
         interrupted = drive(controller)
     [job] = book.jobs()
     last = book.attempts(job)[-1] if job.attempts else None
     if last and last.ended:
         relay.finish(job, last)
+    relay.discard_output(job, book.attempts(job))
     if job.state is JobState.SUCCEEDED:
         discard_spool(book)
     elif job.state is JobState.FAILED and last and last.advice:
@@ -66,7 +97,7 @@ def drive_command(ledger: Ledger, book: Book, lease: Lease, plan: Plan, given: I
         relay.remark(f"to cancel: {hints.command('cancel')}")
     if style.as_json:
         status.show_json(book)
-    if interrupted and job.state is not JobState.SUCCEEDED:
+    if interrupted:
         return interrupted
     return relay.failure or _exit_status(job, last)
 
@@ -79,8 +110,8 @@ def _adopt(book: Book, source: Source, plan: Plan, given: Input, style: Style) -
     if given.is_fully_known_in(book) or style.mode is Mode.ONCE:
         return lease
     # Its live attempt may yet read input that differs from this.
-    if drive(Controller(book, lease, plan, Mode.WATCH, Observer())):
-        raise KeyboardInterrupt
+    if interrupted := drive(Controller(book, lease, plan, Mode.WATCH, Observer())):
+        raise SystemExit(interrupted)
     if given.is_same_as_in(book):
         return lease
     lease.close()
@@ -88,8 +119,8 @@ def _adopt(book: Book, source: Source, plan: Plan, given: Input, style: Style) -
 
 
 def _environment_digest() -> int:
-    """`SAMPLE=a ./tool` and `SAMPLE=b ./tool` are different work. The variables cannot be recovered from it."""
-    return digest(sorted(item for item in os.environ.items() if not _OF_THE_SESSION.fullmatch(item[0])))
+    """`SAMPLE=a ./tool` and `SAMPLE=b ./tool` are different work, even if nothing shows that the tool reads it."""
+    return environment_digest()
 
 
 def _exit_status(job: JobRecord, last: AttemptRecord | None) -> int:
