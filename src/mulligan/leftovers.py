@@ -36,6 +36,7 @@ class Leftovers:
     def __init__(self, now: float, grace: float, has_time_limit: bool, stdin: Pipe | None) -> None:
         """`stdin` is the command's own input, which a process may have inherited and need not read."""
         self.failure: str | None = None  # Why the results cannot be taken to be whole.
+        self.is_waiting = True  # Whether stopping them now might lose something.
         self._grace = grace
         self._has_time_limit = has_time_limit
         self._stdin = stdin
@@ -64,6 +65,7 @@ class Leftovers:
         drainers = graph.drainers()
         readers = [process for process in drainers if not process.inputs.keys() & self._cut_pipes]
         awaited = graph.relied_on(holders, drainers)
+        self.is_waiting = bool(awaited)
         self._last_awaited |= dict.fromkeys((process.pid for process in awaited), now)
         self._progress.update(awaited, readers, now)
         unfinished = holders or [process for process in readers if any(process.inputs.values())]

@@ -144,16 +144,30 @@ def test_every_warning_reaches_the_command_and_ends_nothing(project, containers)
 
 
 @with_docker
-def test_a_run_that_has_used_an_engine_waits_for_it(project, containers):
-    jobs = {"first": {"run": "true"}, "second": {"run": "cp /etc/motd .", "retry": {"backoff": "0s"}, "needs": "first"}}
+def test_an_engine_that_is_down_is_waited_for(project, containers):
+    socket = project.path.parent / "socket"
+    jobs = {"first": {"run": "true"}, "second": {"run": "cp /etc/motd .", "needs": "first", "retry": 0}}
     project.jobs({"first": jobs["first"]}, defaults={"image": IMAGE})
     project("run", "jobs.yaml")
     project.jobs(jobs, defaults={"image": IMAGE})
-    with mock.patch.dict(project.env, DOCKER_HOST=f"unix://{project.path.parent}/absent"):
+    real = project.env["DOCKER_HOST"].removeprefix("unix://")
+    with mock.patch.dict(project.env, DOCKER_HOST=f"unix://{socket}"):
         project("run", "jobs.yaml", expect=1)
-    assert set(project.history("second", "cause")) == {"transient"}
-    project("retry")
+        running = project.start("retry")
+        wait_until(lambda: "waiting for" in project("logs", "second", "--attempt", "2", expect=None).stdout)
+        socket.symlink_to(real)
+        assert running.wait() == 0
+    assert project.history("second", "cause") == ["transient", None]
     assert project.lines("motd") == ["in the image"]
+
+
+@with_docker
+def test_a_container_is_told_its_own_gpu(project, containers):
+    project.env["CUDA_VISIBLE_DEVICES"] = f"GPU-{os.urandom(4).hex()},GPU-{os.urandom(4).hex()}"
+    run = f'echo "$CUDA_VISIBLE_DEVICES" >> seen; touch "$item"; {until("a")}; {until("b")}'
+    project.jobs({"job": {"run": run, "each": ["a", "b"], "image": IMAGE, "resources": {"gpus": 1}}})
+    project("run", "jobs.yaml", "-j", "2")
+    assert sorted(project.lines("seen")) == sorted(project.env["CUDA_VISIBLE_DEVICES"].split(","))
 
 
 @with_docker
@@ -178,19 +192,64 @@ def test_a_mistake_is_config(project, containers):
     assert [project.history(name, "cause") for name in jobs] == [["config"], ["config"]]
 
 
-def test_without_an_engine_it_warns_and_runs_on_the_host(project):
-    pools = {"first": {}, "second": {"containers": "docker"}}
-    project.jobs({"job": {"run": "touch ran", "image": IMAGE, "ladder": list(pools)}}, pools=pools)
-    assert 'the pool "first" runs the command on the host' in project("run", "jobs.yaml").stderr
+@pytest.fixture
+def no_engine(project):
+    (project.path / "bin").mkdir()
+    for name in "sh", "bash", "touch":
+        (project.path / "bin" / name).symlink_to(shutil.which(name))
+    project.env["PATH"] = str(project.path / "bin")
+
+
+@pytest.mark.usefixtures("no_engine")
+@pytest.mark.parametrize("setting", ["auto", "docker"])
+def test_without_an_engine_nothing_runs_on_the_host(project, setting):
+    project.jobs({"job": {"run": "touch ran", "image": IMAGE}}, pools={"here": {"containers": setting}})
+    assert "needs Docker or Podman" in project("check", "jobs.yaml").stderr
+    project("run", "jobs.yaml", expect=1)
+    assert (project.history("job", "cause"), project.has("ran")) == (["config"], False)
+    assert "containers: off" in project("why", "job").stdout
+    [request] = json.loads(project("check", "jobs.yaml", "--show-requests", "--json").stdout)["requests"]
+    assert IMAGE in str(request)
+
+
+@pytest.mark.usefixtures("no_engine")
+def test_only_containers_off_runs_it_on_the_host(project):
+    project("run", "--image", IMAGE, "--", "touch", "ran", expect=127)
+    assert not project.has("ran")
+    project("run", "--image", IMAGE, "--set", "containers=off", "--", "touch", "ran")
     assert project.has("ran")
 
 
-def test_an_engine_that_is_named_is_never_done_without(project):
-    flags = ["--image", IMAGE, "--set", "containers=docker", "--retries", "0"]
-    assert project("run", *flags, "--", "touch", "ran", expect=None).returncode
+@pytest.mark.slow
+def test_an_engine_that_never_answers_is_config(project):
+    project.write("bin/docker", "#!/bin/sh\necho Cannot connect to the Docker daemon >&2; exit 1")
+    project.env["PATH"] = f"{project.path}/bin:{project.env['PATH']}"
+    project.jobs({"job": {"run": "touch ran", "image": IMAGE}}, pools={"here": {"containers": "docker"}})
+    project("run", "jobs.yaml", expect=1)
+    assert (project.history("job", "cause"), project.has("ran")) == (["config"], False)
+
+
+def test_a_step_that_cannot_run_the_image_is_refused_before_anything_runs(project):
+    pools = {"here": {"containers": "off"}, "cluster": {"backend": "slurm"}}
+    jobs = {"job": {"run": "touch ran", "image": IMAGE, "ladder": list(pools)}}
+    project.jobs(jobs, pools=pools)
+    assert 'the pool "cluster" cannot run an image' in project("run", "jobs.yaml", expect=2).stderr
     assert not project.has("ran")
-    [request] = json.loads(project("check", *flags, "--show-requests", "--json", "--", "true").stdout)["requests"]
-    assert IMAGE in str(request)
+    pools["cluster"]["containers"] = "off"
+    project.jobs(jobs, pools=pools)
+    project("check", "jobs.yaml", "--show-requests")
+
+
+@pytest.mark.parametrize("place", ["pool", "job"])
+def test_the_backend_flag_does_not_drop_what_chooses_software(project, place):
+    setup = {"setup": "module load python/2.7"}
+    pool = {"backend": "slurm", "partition": "short"}
+    job = {"run": "touch ran", "slurm": {"account": "lab"}}
+    project.jobs({"job": job}, pools={"cluster": pool})
+    project("check", "jobs.yaml", "--backend", "local")
+    (pool if place == "pool" else job["slurm"]).update(setup)
+    project.jobs({"job": job}, pools={"cluster": pool})
+    assert '"setup" chooses' in project("run", "jobs.yaml", "--backend", "local", expect=2).stderr
 
 
 @pytest.mark.parametrize(

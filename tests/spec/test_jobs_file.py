@@ -259,7 +259,6 @@ def test_braces_and_dollars_that_are_right_pass_in_silence(project, run):
         ("run: [cat, $sample]", "no shell reads this, so $sample stays as it is. Write {sample}."),
         ("run: [get, '{sample}', '{title}']", "{title} is not a column, so it stays as it is"),
         ("run: echo\xa0hello", "no-break space"),
-        ("run: x, image: ubuntu", '"image" has no effect'),
     ],
 )
 def test_likely_slips_get_a_warning(project, line, warning):

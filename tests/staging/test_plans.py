@@ -106,6 +106,7 @@ def test_the_flags_can_be_said_again():
 
 def test_requests_are_shown_for_each_backend(project, checked):
     pools = {name: {"backend": name} for name in ("local", "slurm", "kubernetes", "google-batch")}
+    pools["slurm"]["containers"] = "off"
     job = {"run": "true", "image": "debian", "ladder": list(pools), "resources": {"memory": "1G"}}
     project.jobs({"work": job}, pools=pools)
     sent = {each["pool"]: each["request"] for each in checked("jobs.yaml --show-requests")["requests"]}

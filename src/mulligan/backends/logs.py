@@ -1,11 +1,15 @@
-"""The end of a log, in constant memory."""
+"""Reading logs, in constant memory."""
 
 import os
+import re
 from typing import BinaryIO
 
+from mulligan.backends.local.supervisor import GAP_MARK, LOG_START_BYTES
 from mulligan.model.evidence import LOG_END_BYTES
 
 _STDOUT_END_BYTES = 8 * 1024
+_GAP = re.compile(re.escape(GAP_MARK).replace(b"%d", rb"(\d+)"))
+_LONGEST_MARK = 100
 
 
 def read_end(stream: BinaryIO, most: int = LOG_END_BYTES) -> str:
@@ -18,6 +22,22 @@ def read_end(stream: BinaryIO, most: int = LOG_END_BYTES) -> str:
         # Half a line can read as something that the whole does not say.
         end = end.partition(b"\n")[2].lstrip(b"\n") or end[1:]
     return end.decode(errors="replace")
+
+
+def read_on(fd: int, position: int, most: int) -> tuple[bytes, int]:
+    """Return a log's next bytes and the position after them, for a reader that follows it as it grows.
+
+    A position counts all that the attempt printed, so it stays true when the middle of the log is cut out.
+    """
+    if position < LOG_START_BYTES:
+        chunk = os.pread(fd, min(most, LOG_START_BYTES - position), position)
+    elif not (gap := _GAP.match(os.pread(fd, _LONGEST_MARK, LOG_START_BYTES))):
+        chunk = os.pread(fd, most, position)
+    elif position < (resumes := LOG_START_BYTES + int(gap[1])):
+        return GAP_MARK % (resumes - position), resumes
+    else:
+        chunk = os.pread(fd, most, position - int(gap[1]) + gap.end())
+    return chunk, position + len(chunk)
 
 
 def stdout_beside(log: str) -> str:

@@ -1,21 +1,28 @@
 """Stands in for a container among an attempt's processes: it passes signals on, and leaves nothing running."""
 
+import itertools
 import json
 import os
 import re
 import signal
 import subprocess
 import sys
+import time
+from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
 from mulligan.containers.arguments import arguments
 from mulligan.containers.orders import WARNING, Order
+from mulligan.leftovers import report
 from mulligan.model.units import format_size
 
 _PASSED_ON = ("INT", "HUP", "QUIT", "USR1", "USR2", "XCPU")
 _ROOTLESS = re.compile(r'name=rootless|"rootless": ?true')
 _NOT_RUNNING = re.compile(r"Cannot connect to|failed to connect to the docker API")
+_ENGINE_PATIENCE = 20.0  # Enough for an engine to restart.
+_ASK_EVERY = 0.5
 
 
 class Container:
@@ -25,11 +32,13 @@ class Container:
 
     def run(self) -> int:
         program = self._order.program
+        if not program:
+            return _fail(f"cannot run {self._order.image}: no container engine is installed", 127, "no_engine")
         try:
-            if _NOT_RUNNING.search(self._remove()):  # An earlier attempt's may be left.
-                return _fail(f"error: {program} is temporarily unavailable. Start its engine", os.EX_TEMPFAIL)
+            if not self._wait_for_the_engine():
+                return self._fail_without_an_engine()
         except OSError as error:
-            return _fail(f"cannot run {program}: {error.strerror}", 127)
+            return _fail(f"cannot run {program}: {error.strerror}", 127, "no_engine")
         is_rootless = bool(os.getuid() and _ROOTLESS.search(self._ask("info", "--format", "{{json .}}")))
         try:
             status = self._wait(subprocess.Popen([program, *arguments(self._order, is_rootless)]))
@@ -39,6 +48,29 @@ class Container:
             return status
         finally:
             self._remove()
+
+    def _wait_for_the_engine(self) -> bool:
+        """Return whether it answers. The question also removes any container that an earlier attempt left."""
+        deadline = time.monotonic() + _ENGINE_PATIENCE
+        for count in itertools.count():
+            if not _NOT_RUNNING.search(self._remove()):
+                break
+            if time.monotonic() > deadline:
+                return False
+            if not count:
+                print(f"mulligan: waiting for the engine of {self._order.program}", file=sys.stderr)
+            time.sleep(_ASK_EVERY)
+        if self._order.used_mark:
+            with suppress(OSError):
+                Path(self._order.used_mark).touch()
+        return True
+
+    def _fail_without_an_engine(self) -> int:
+        """An engine that this run has used is expected back, so the attempt is retried."""
+        text = f"cannot run {self._order.image}: the engine of {self._order.program} does not answer"
+        if self._order.used_mark and os.path.exists(self._order.used_mark):
+            return _fail(text, os.EX_TEMPFAIL, "engine_down")
+        return _fail(text, 127, "no_engine")
 
     def _wait(self, client: "subprocess.Popen[bytes]") -> int:
         signal.signal(signal.SIGALRM, lambda *_: client.kill())  # Removing the container then kills it.
@@ -72,7 +104,9 @@ def _quietly(*argv: str) -> "subprocess.CompletedProcess[str]":
     return subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
 
 
-def _fail(message: str, status: int) -> int:
+def _fail(message: str, status: int, reported_as: str | None = None) -> int:
+    if reported_as:
+        report(**{reported_as: message})
     print(f"mulligan: {message}", file=sys.stderr)
     return status
 

@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+import shutil
 from collections.abc import Iterator
 
 from mulligan.containers.orders import Order
@@ -12,6 +13,7 @@ from mulligan.model.units import MIB
 _BASH = ("bash", "-e", "-o", "pipefail")
 _BASH_OR_SH = 'command -v bash >/dev/null && exec bash -e -o pipefail "$@"; exec sh -e "$@"'
 _LEAST_MEMORY = 6 * MIB  # That Docker takes.
+_GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 def arguments(order: Order, is_rootless: bool) -> list[str]:
@@ -24,8 +26,18 @@ def arguments(order: Order, is_rootless: bool) -> list[str]:
         *(f"--mount={_at_the_same_path(folder)}" for folder in _folders(order)),
         *(f"--env={variable}" for variable in [*usual, *order.variables]),
         *(f"--{limit}={max(order.memory, _LEAST_MEMORY)}" for limit in ("memory", "memory-swap") if order.memory),
+        *_gpu_options(order),
         *(f"--workdir={os.getcwd()}", f"--entrypoint={first}", *order.options, "--", order.image, *rest),
     ]
+
+
+def _gpu_options(order: Order) -> Iterator[str]:
+    """The container sees every device, so that those which the supervisor chose keep their numbers."""
+    if order.has_gpus:
+        yield f"--env={_GPU_VARIABLE}"
+        is_arranged = any(re.match("--gpus|--runtime|(--device=)?nvidia", option) for option in order.options)
+        if not is_arranged and shutil.which("nvidia-container-runtime-hook"):  # Docker refuses the option without it.
+            yield "--gpus=all"
 
 
 def _command(command: str | tuple[str, ...]) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ _READ_ON_THE_HOST = re.compile(r"HOME|PATH|TMPDIR|(DOCKER|CONTAINERS?|XDG|LD)_.*
 
 
 class Order(Struct, frozen=True):
-    program: str
+    program: str  # Empty if none is installed.
     options: tuple[str, ...]
     name: str  # The same for all of a job's attempts, so that no two can run at once.
     image: str
@@ -23,6 +23,8 @@ class Order(Struct, frozen=True):
     memory: int | None
     grace: float
     warning: str
+    used_mark: str | None = None  # A file that exists once an engine has answered in this run.
+    has_gpus: bool = False
 
     def argv(self) -> tuple[str, ...]:
         return sys.executable, "-P", "-m", "mulligan.containers", json.dumps(msgspec.to_builtins(self))

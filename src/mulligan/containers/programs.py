@@ -7,14 +7,14 @@ from functools import cache
 _PATIENCE = 20.0
 
 
-def chosen(setting: str) -> str | None:
-    """One that is named is used even if it does not answer, so that the command never runs outside its image."""
-    return _first_to_answer() if setting == "auto" else shutil.which(setting) or setting
-
-
 @cache
-def _first_to_answer() -> str | None:
-    return next(filter(_answers, filter(None, map(shutil.which, ("docker", "podman")))), None)
+def chosen(setting: str) -> str | None:
+    """Return the engine to use, or None if none is installed. It may be down for now."""
+    names = ("docker", "podman") if setting == "auto" else (setting,)
+    installed = list(filter(None, map(shutil.which, names)))
+    if len(installed) > 1:
+        return next(filter(_answers, installed), installed[0])
+    return installed[0] if installed else None
 
 
 def _answers(program: str) -> bool:

@@ -37,6 +37,11 @@ class Pool(Struct, frozen=True):
     settings: Mapping[str, Any] = {}  # The backend's own keys.
     submit_ahead: bool = False
 
+    @property
+    def ignores_images(self) -> bool:
+        """Whether it says `containers: off`, which alone lets a job with an image run on the host."""
+        return self.settings.get("containers") == "off"
+
 
 class Step(Struct, frozen=True):
     """One rung of a ladder."""
@@ -62,7 +67,7 @@ class OwnStaging(Struct, frozen=True):
 class ContainerEngine(Struct, frozen=True):
     """A program with Docker's command line, through which `mulligan.containers` runs images."""
 
-    program: str | None  # None if none answers.
+    program: str | None  # None if none is installed.
     options: tuple[str, ...]
     grace: float
 
@@ -73,7 +78,7 @@ class BackendSchema(Struct, frozen=True):
     pool_keys: Mapping[str, Converter] = {}
     job_keys: Mapping[str, Converter] = {}
     runs_images: bool = False
-    container_engine: Callable[[Pool], ContainerEngine | None] | None = None  # Or finds a program that does.
+    container_engine: Callable[[Pool], ContainerEngine] | None = None  # Or finds a program that does.
     software_keys: tuple[str, ...] = ()  # The settings that choose its software, so that an edit makes a job stale.
     submits_ahead: bool = False
     shares_a_disk: bool = False  # So its log and checkpoint can be watched, and it can be sent a warning.

@@ -26,7 +26,8 @@ class Pools:
 
     def __init__(self, node: Node | None, backends: Mapping[str, BackendSchema], forced: str | None) -> None:
         self.backends = backends
-        self.replaced: set[str] = set()  # These need not be installed, and their settings are ignored.
+        self.replaced: set[str] = set()  # Backends that were taken over and are not installed.
+        self._taken_over: set[str] = set()  # Those that are. Either way, their settings are ignored.
         self._forced = Node(forced, "--backend") if forced else None
         written = node.mapping("{spot: {backend: slurm}}") if node else {}
         written = written or {forced or "local": Node(None, forced or "local")}
@@ -48,26 +49,27 @@ class Pools:
         return tuple(map(self._step, node.items()))
 
     def check_image(self, image: Node, ladder: Ladder, warnings: list[str]) -> None:
-        if doubt := self._doubt_about_images(ladder):
-            warnings.append(image.warning(doubt))
-
-    def _doubt_about_images(self, ladder: Ladder) -> str | None:
-        schemas = [(step.pool, self.backends[step.pool.backend]) for step in ladder]
-        engines = [(pool, it.container_engine and it.container_engine(pool)) for pool, it in schemas]
-        for pool, engine in engines:
-            if engine and not engine.program:
-                return (
-                    f'"image" needs Docker or Podman, and neither answers. So the pool {quoted(pool.name)} '
-                    "runs the command on the host, unless this run has already used one."
+        """Refuse a pool that can never run it. A missing engine is left to the attempt, so `check` works anywhere."""
+        for pool in (step.pool for step in ladder if not step.pool.ignores_images):
+            schema = self.backends[pool.backend]
+            if not (schema.runs_images or schema.container_engine):
+                raise image.error(
+                    f"the {pool.backend} backend of the pool {quoted(pool.name)} cannot run an image. Remove the "
+                    "image, or give that pool `containers: off` to run the command on the host."
                 )
-        if not any(engine for _, engine in engines) and not any(it.runs_images for _, it in schemas):
-            return '"image" has no effect, since no pool in the ladder runs containers.'
-        return None
+            if schema.container_engine and not schema.container_engine(pool).program:
+                doubt = (
+                    f'"image" needs Docker or Podman, so the pool {quoted(pool.name)} cannot run it on this machine.'
+                )
+                warnings.append(image.warning(doubt))
 
     def needs_command(self, ladder: Ladder) -> bool:
         return any(self.backends[step.pool.backend].needs_command for step in ladder)
 
     def job_settings(self, node: Node) -> dict[str, Any]:
+        if node.key in self._taken_over:
+            self._refuse_to_drop_software(node.key, node.mapping())
+            return {}
         converters = self._schema(node.holding(node.key)).job_keys
         return _converted(node.fields(converters), converters)
 
@@ -87,9 +89,9 @@ class Pools:
         written = node.mapping("{backend: local}")
         named = written["backend"] if "backend" in written and written["backend"].value else node.holding("local")
         backend = self._forced or named
-        converters = self._schema(backend).pool_keys
+        converters = _pool_keys(self._schema(backend))
         if backend.text() != named.text():
-            self.replaced.add(named.text())
+            self._take_over(named.text(), written)
             node = node.holding({key: field for key, field in written.items() if key in _POOL})
         fields = node.fields(["backend", *_POOL, *converters])
         common = {key: _POOL[key](field) for key, field in fields.items() if key in _POOL}
@@ -102,6 +104,21 @@ class Pools:
         if pool_size:
             common["max"] = pool_size(settings).overlaid(common.get("max", NOTHING))
         return Pool(node.key, backend.text(), settings=settings, **common)
+
+    def _take_over(self, backend: str, written: Mapping[str, Node]) -> None:
+        try:
+            self._refuse_to_drop_software(backend, written)
+            self._taken_over.add(backend)
+        except (KeyError, ImportError):
+            self.replaced.add(backend)
+
+    def _refuse_to_drop_software(self, backend: str, written: Mapping[str, Node]) -> None:
+        for key in self.backends[backend].software_keys:
+            if key in written and written[key].value:
+                raise written[key].error(
+                    f"{quoted(key)} chooses this job's software on {backend}, and --backend would run the job without "
+                    "it. Remove it, or move it into the command."
+                )
 
     def _machine(self, pool: Pool) -> Resources:
         """The least that an attempt gets there, whatever it asks for."""
@@ -121,6 +138,17 @@ class Pools:
         if problem := excess(step.floor, (step,)):
             raise node.error(f"this step asks for {problem[1]}. Lower the one or raise the other.")
         return step
+
+
+def _pool_keys(schema: BackendSchema) -> Mapping[str, Converter]:
+    """A backend that cannot run images still takes `containers: off`."""
+    return schema.pool_keys if schema.runs_images else {"containers": _only_off, **schema.pool_keys}
+
+
+def _only_off(value: Any) -> str:
+    if value != "off":
+        raise ValueError("this backend cannot run containers. Write off, or remove this.")
+    return "off"
 
 
 def _converted(fields: Mapping[str, Node], converters: Mapping[str, Converter]) -> dict[str, Any]:

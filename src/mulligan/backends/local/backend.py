@@ -15,10 +15,11 @@ from mulligan.backends.local.link import Link
 from mulligan.backends.local.lookahead import Lookahead
 from mulligan.backends.local.schema import SCHEMA, grace
 from mulligan.backends.local.starting import dismiss_the_spare
-from mulligan.backends.local.supervisor.room import Need, Room
+from mulligan.backends.local.supervisor import GPU_VARIABLE
+from mulligan.backends.local.supervisor.room import NOTHING, Need, Room
 from mulligan.backends.local.verdicts import evidence_of
 from mulligan.backends.logs import read_logs
-from mulligan.backends.protocol import Context, Ended, Handle, Launch, Started, Update, Withdrawn
+from mulligan.backends.protocol import Context, Ended, Handle, Launch, Queued, Started, Update, Withdrawn
 from mulligan.model.causes import Cause
 from mulligan.model.errors import StateError
 from mulligan.model.evidence import Evidence, Verdict
@@ -27,6 +28,7 @@ from mulligan.model.resources import Resources
 
 _MOST_QUEUED = 5000
 _POLL_WITHOUT_A_SOCKET = 0.05
+_POLL_WHILE_CANCELLING = 0.5
 _POLL_FOR_EACH_SUPPLIED, _WELL_SUPPLIED, _LULL = 0.0003, 8, 0.1
 _JOURNAL_LAG_FROM_ELSEWHERE = 120.0  # NFS may show another host's claim long before its journal.
 _PATIENCE = 5.0
@@ -54,15 +56,27 @@ class _Live(Struct):
             return time.monotonic() - self.doubted < _PATIENCE
         return self.last_event in (None, "accepted") and (self.link is None or self.link.is_here)
 
+    def has_outlasted_its_cancel(self, now: float) -> bool:
+        """Its supervisor would have ended it by now, and so must be stuck."""
+        allowed = _grace(self.handle, self.container_removal) + _PATIENCE
+        return bool(self.cancelled and now - self.cancelled > allowed and self.link and self.link.is_here)
+
+
+def _grace(handle: Handle, container_removal: Sequence[str]) -> float:
+    return grace(handle.pool) + _TO_REMOVE_A_CONTAINER * bool(container_removal)
+
 
 class LocalBackend:
     schema: ClassVar[BackendSchema] = SCHEMA
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._memory = machine.memory()
-        self._room = Room((1000 * context.slots, 0) if context.slots else (int(1000 * machine.cpus()), self._memory))
-        self._limits = Resources(memory=self._memory)
+        self._run_directory = os.path.dirname(context.directory)
+        memory = machine.memory()
+        gpus = machine.most_gpus()
+        capacity = (1000 * context.slots, 0) if context.slots else (int(1000 * machine.cpus()), memory)
+        self._room = Room((*capacity, gpus))
+        self._limits = Resources(memory=memory, gpus=gpus)
         self._links = Link.find_all(context.directory)
         self._current: Link | None = None
         self._live: dict[str, _Live] = {}
@@ -80,6 +94,8 @@ class LocalBackend:
         if not self._room.fits(need):
             if len(self._beyond_room) >= (_MOST_QUEUED if self._context.unattended else self._lookahead.depth):
                 return False
+            if self._shares_the_machine():
+                return False
             self._beyond_room.add(key)
         self._room.take(key, need)
         return True
@@ -88,10 +104,21 @@ class LocalBackend:
         return 0 if self._context.unattended else self._lookahead.followers - len(self._held)
 
     def submit(self, launches: Sequence[Launch]) -> None:
+        self._require_the_run_directory()
         link = self._connected()
         self._live.update((launch.handle.key, _Live(launch.handle, link)) for launch in launches)
         self._held.update(launch.handle.key for launch in launches if launch.after)
-        link.send([self._request(launch) for launch in launches])
+        requests = []
+        for launch in launches:
+            request = self._request(launch)
+            wanted, devices = request["need"][2], request["devices"]
+            if wanted <= len(devices):
+                requests.append(request)
+            else:
+                text = f"it asks for gpus: {wanted}, and can use only {len(devices)} here"
+                verdict = Verdict(Cause.CONFIG, text, f"Ask for fewer, or correct {GPU_VARIABLE}.")
+                self._news.append(self._last(Ended(launch.handle.key, Evidence(verdict=verdict))))
+        link.send(requests)
 
     def adopt(self, handles: Sequence[Handle]) -> None:
         for handle in handles:
@@ -104,6 +131,7 @@ class LocalBackend:
             self.withdraw([handle.key for handle in handles])
 
     def withdraw(self, keys: Sequence[str]) -> None:
+        self._require_the_run_directory()
         self._news += self._read_journals()  # First, since a claim may have been deleted along with the logs.
         taken_back = []
         for key in keys:
@@ -132,7 +160,9 @@ class LocalBackend:
         news, self._news = self._news + self._read_journals(), []
         if not self._all_are_with_current():
             news += self._settle_strays(dead)
-        return news
+        now = time.monotonic()
+        stuck = [live for live in self._live.values() if live.has_outlasted_its_cancel(now)]
+        return [*news, *self._bury(stuck, Verdict(Cause.CANCELLED, "killed, since its supervisor did not answer"))]
 
     def wakeup(self) -> tuple[int | None, float | None]:
         supply = len(self._beyond_room) + len(self._held)
@@ -140,6 +170,8 @@ class LocalBackend:
             return None, supply * _POLL_FOR_EACH_SUPPLIED  # Many ends then share one transaction.
         connection = self._current.connection if self._current else None
         timeout = 0 if self._news else None if self._all_are_with_current() else _POLL_WITHOUT_A_SOCKET
+        if timeout is None and any(live.cancelled for live in self._live.values()):
+            timeout = _POLL_WHILE_CANCELLING
         return connection.fileno() if connection else None, timeout
 
     def is_busy(self) -> bool:
@@ -158,9 +190,31 @@ class LocalBackend:
             link.close()
 
     def _need(self, resources: Resources) -> Need:
+        gpus = resources.gpus or 0
         if self._context.slots:
-            return 1000, 0
-        return max(1, int(1000 * (resources.cpus or 1))), resources.memory or 0
+            return 1000, 0, gpus
+        return max(1, int(1000 * (resources.cpus or 1))), resources.memory or 0, gpus
+
+    def _shares_the_machine(self) -> bool:
+        """Another supervisor of this run has attempts here, for which a queue in ours would leave no room."""
+        return any(link is not self._current and link.is_here and link.is_alive() for link in self._links)
+
+    def _require_the_run_directory(self) -> None:
+        """A claim or a new supervisor would make the old path again."""
+        if not os.path.isdir(self._run_directory):
+            raise StateError(
+                f"{self._run_directory} was moved or deleted. If it was moved, run the same command in the new place."
+            )
+
+    def _devices(self, launch: Launch) -> list[str]:
+        """List the GPUs from which the attempt's are chosen. A job that names its own keeps to those."""
+        if not launch.handle.resources.gpus or launch.handle.is_hook:
+            return []
+        return machine.named_gpus(launch.env[GPU_VARIABLE]) if GPU_VARIABLE in launch.env else self._gpus
+
+    @cached_property
+    def _gpus(self) -> list[str]:
+        return machine.gpus()
 
     def _connected(self) -> Link:
         link = self._reconnect()
@@ -199,6 +253,8 @@ class LocalBackend:
             "key": handle.key,
             "argv": [*self._shell, command] if isinstance(command, str) else command,
             "workdir": launch.workdir,
+            "directory": launch.directory or launch.workdir,
+            "run_directory": self._run_directory,
             "env": launch.env,
             "log": handle.log,
             "stdout": handle.stdout,
@@ -209,8 +265,9 @@ class LocalBackend:
             "memory": None if launch.container_removal else handle.resources.memory,  # Its engine keeps the limit.
             "time": handle.resources.time,
             "warning": launch.warning,
-            "grace": grace(handle.pool) + _TO_REMOVE_A_CONTAINER * bool(launch.container_removal),
-            "need": (0, 0) if handle.is_hook else self._need(handle.resources),
+            "grace": _grace(handle, launch.container_removal),
+            "need": NOTHING if handle.is_hook else self._need(handle.resources),
+            "devices": self._devices(launch),
             "retry": launch.is_retry,
             "after": launch.after,
             "held_until": self._lookahead.held_until(),
@@ -238,7 +295,7 @@ class LocalBackend:
                 return None
             case "queued":
                 self._beyond_room.add(key)
-                return None
+                return Queued(key, reason="waiting for its turn on a GPU") if live.handle.resources.gpus else None
             case "started":
                 live.started, live.pid, live.cgroup = record["at"], record["pid"], record["cgroup"]
                 live.container_removal = record.get("container_removal", ())
@@ -279,6 +336,7 @@ class LocalBackend:
 
     def _settle_strays(self, dead: list[Link]) -> Iterator[Update]:
         """Attempts whose supervisor is dead, elsewhere or unknown."""
+        self._require_the_run_directory()
         now, lost = time.monotonic(), []
         for key, live in list(self._live.items()):
             if live.last_event and live.link not in dead:
@@ -290,7 +348,7 @@ class LocalBackend:
                 yield self._last(Withdrawn(key))
             elif live.last_event or self._is_in_no_journal(live, now):
                 lost.append(live)
-        yield from self._bury(lost)
+        yield from self._bury(lost, Verdict(Cause.NODE, "its supervisor or machine died before it ended"))
 
     def _is_in_no_journal(self, live: _Live, now: float) -> bool:
         """It is claimed, so its record was written. Only a later reading of every journal can show that it is lost."""
@@ -299,7 +357,7 @@ class LocalBackend:
             return False
         return all(link.is_here for link in self._links) or now - live.doubted > _JOURNAL_LAG_FROM_ELSEWHERE
 
-    def _bury(self, lost: list[_Live]) -> Iterator[Update]:
+    def _bury(self, lost: list[_Live], verdict: Verdict) -> Iterator[Update]:
         if not lost:
             return
         from mulligan.backends.local import orphans
@@ -311,7 +369,7 @@ class LocalBackend:
                 live.doubted = live.doubted or time.monotonic()
             else:
                 self._remove_container(live)
-                yield self._declare(live, Verdict(Cause.NODE, "its supervisor or machine died before it ended"))
+                yield self._declare(live, verdict)
 
     def _remove_container(self, live: _Live) -> None:
         """What looked after it may have been killed outright."""

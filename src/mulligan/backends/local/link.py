@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import signal
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -10,8 +11,11 @@ from typing import Any, BinaryIO, Self
 
 from mulligan.backends.local.starting import new_supervisor
 from mulligan.backends.local.supervisor import ERRORS, JOURNAL, PROTOCOL, SOCKET, STOP_REQUESTS, WAKE_UP
+from mulligan.backends.local.supervisor.places import make_directory
+from mulligan.processes import send
 
 _LONGEST_SOCKET_PATH = 100
+_LONGEST_SILENCE = 20.0  # A supervisor that takes no request for this long is given no more.
 
 
 class Link:
@@ -27,7 +31,8 @@ class Link:
             header = {"host": socket.gethostname(), "protocol": None}
         self.host: str = header["host"]
         self.is_here = self.host == socket.gethostname()
-        self._speaks_our_protocol = header["protocol"] == PROTOCOL
+        self._takes_requests = header["protocol"] == PROTOCOL
+        self._pid: int | None = header.get("pid")
 
     @classmethod
     def find_all(cls, parent: str, known: Sequence[Self] = ()) -> list[Self]:
@@ -40,25 +45,30 @@ class Link:
     @classmethod
     def start(cls, parent: str) -> Self:
         directory = os.path.join(parent, os.urandom(6).hex())
-        os.makedirs(directory)
+        make_directory(directory, root=os.path.dirname(parent))
         with ExitStack() as opened:
             journal = opened.enter_context(open(os.path.join(directory, JOURNAL), "ab", buffering=0))
             opened.callback(os.close, home := os.open(directory, os.O_RDONLY))
             # The lock travels with the descriptor, so there is no instant at which the supervisor lives and looks dead.
             fcntl.flock(journal, fcntl.LOCK_EX)
-            journal.write(json.dumps({"host": socket.gethostname(), "protocol": PROTOCOL}).encode() + b"\n")
+            pid, connection = new_supervisor()
+            header = {"host": socket.gethostname(), "protocol": PROTOCOL, "pid": pid}
+            journal.write(json.dumps(header).encode() + b"\n")
             link = cls(directory)
-            link._child, link.connection = new_supervisor()
+            link._child = pid
+            link.connection = connection
             with suppress(OSError):
                 socket.send_fds(link.connection, [WAKE_UP], [home, journal.fileno()])
         return link
 
     def connect(self) -> bool:
-        if not (self.is_here and self._speaks_our_protocol):
+        if not (self.is_here and self._takes_requests):
             return False
         connection = socket.socket(socket.AF_UNIX)
         try:
+            connection.settimeout(_LONGEST_SILENCE)
             _connect(connection, self.directory)
+            connection.settimeout(None)
         except OSError:
             connection.close()
             return False
@@ -68,17 +78,30 @@ class Link:
     def send(self, messages: list[dict[str, Any]], descriptors: tuple[int, ...] = ()) -> None:
         """A loss shows as a lost connection, at the next `is_connected`."""
         data = "".join(json.dumps(message) + "\n" for message in messages).encode()
-        if self.connection:
-            with suppress(OSError):
-                sent = socket.send_fds(self.connection, [data[:1]], descriptors) if descriptors else 0
-                self.connection.sendall(data[sent:])
+        if not (connection := self.connection):
+            return
+        self._wake()
+        connection.settimeout(_LONGEST_SILENCE)
+        try:
+            rest = memoryview(data)[socket.send_fds(connection, [data[:1]], descriptors) if descriptors else 0 :]
+            while rest:
+                rest = rest[connection.send(rest) :]
+        except TimeoutError:
+            self._takes_requests = False
+            self._disconnect()
+            return
+        except OSError:
+            pass
+        connection.settimeout(None)
 
     def cancel(self, keys: list[str]) -> None:
         if self.connection:
             self.send([{"do": "cancel", "keys": keys}])
-        else:
-            with open(os.path.join(self.directory, STOP_REQUESTS), "a") as requests:
+        if not self.connection:
+            with suppress(OSError), open(os.path.join(self.directory, STOP_REQUESTS), "a") as requests:
                 requests.write("\n".join(keys) + "\n")
+            if self.is_here and self.is_alive():
+                self._wake()
 
     def is_connected(self) -> bool:
         """Also clears the wake-up calls."""
@@ -144,6 +167,11 @@ class Link:
             for entry in list(os.scandir(self.directory)):
                 (os.rmdir if entry.is_dir(follow_symlinks=False) else os.unlink)(entry)
             os.rmdir(self.directory)
+
+    def _wake(self) -> None:
+        """Continue a supervisor that was suspended, since it would never answer."""
+        if self._pid:
+            send(self._pid, signal.SIGCONT)
 
     def _disconnect(self) -> None:
         if self.connection:

@@ -13,11 +13,11 @@ def grace(pool: Pool) -> float:
     return float(pool.settings.get("grace", _GRACE))
 
 
-def _container_engine(pool: Pool) -> ContainerEngine | None:
+def _container_engine(pool: Pool) -> ContainerEngine:
     from mulligan.containers.programs import chosen
 
-    setting, options = pool.settings.get("containers", "auto"), pool.settings.get("container_options", ())
-    return None if setting == "off" else ContainerEngine(chosen(setting), tuple(options), grace(pool))
+    program = chosen(pool.settings.get("containers", "auto"))
+    return ContainerEngine(program, tuple(pool.settings.get("container_options", ())), grace(pool))
 
 
 def _containers(value: Any) -> str:

@@ -1,12 +1,16 @@
 """From a supervisor's record of an ended attempt to evidence."""
 
 import errno
+import json
 import os
 import signal
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
+from mulligan import leftovers
+from mulligan.backends.local.supervisor import REPORT_SUFFIX
 from mulligan.backends.logs import read_logs
 from mulligan.backends.protocol import Handle
 from mulligan.model.causes import Cause
@@ -14,24 +18,50 @@ from mulligan.model.evidence import Evidence, Verdict
 from mulligan.model.units import format_duration, format_size
 
 _SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ETXTBSY, errno.ENOSPC, errno.EDQUOT)
+_ENGINE_ADVICE = "Install or start Docker or Podman. To run the command on the host, give the pool `containers: off`."
 
 
 def evidence_of(record: dict[str, Any], handle: Handle, host: str, started: float | None) -> Evidence:
+    record = record | _report(handle.log)
     status = record["status"]
     died_of = -status if status and status < 0 else None
     exit_code = 128 + died_of if died_of else status
     evidence = Evidence(
         exit_code=exit_code,
         signal=died_of,
-        verdict=_launch_verdict(record) if "failed" in record else _verdict(record, exit_code, handle),
+        verdict=_launch_verdict(record)
+        if "failed" in record
+        else _reported(record) or _verdict(record, exit_code, handle),
         missing_outputs=tuple(record.get("missing", ())),
         limits=handle.resources,
         peak_memory=record.get("peak"),
         node=host,
         started=started,
         ended=record["at"],
+        remark=record.get("remark"),
     )
     return evidence if evidence.succeeded else replace(evidence, log=read_logs(handle.log, handle.stdout))
+
+
+def _report(log: str) -> dict[str, str]:
+    """Read what the attempt's wrappers, such as a container's, have added to the supervisor's record."""
+    facts: dict[str, str] = {}
+    with suppress(OSError, ValueError), open(log + REPORT_SUFFIX) as report:
+        for line in report:
+            facts |= json.loads(line)
+    return facts
+
+
+def _reported(record: dict[str, Any]) -> Verdict | None:
+    """These come before the time limit, since a longer one would only mean a longer wait."""
+    if record["stopped"] in (None, "time", "warning"):
+        if record.get("cut_short"):
+            return Verdict(Cause.ERROR, record["cut_short"], leftovers.ADVICE)
+        if record.get("no_engine"):
+            return Verdict(Cause.CONFIG, record["no_engine"], _ENGINE_ADVICE)
+        if record.get("engine_down"):
+            return Verdict(Cause.TRANSIENT, record["engine_down"], _ENGINE_ADVICE)
+    return None
 
 
 def _verdict(record: dict[str, Any], exit_code: int | None, handle: Handle) -> Verdict | None:

@@ -6,7 +6,7 @@ for as long as it lives, and sends a byte back to say that there is news. So a c
 Linux counts this process's peak memory towards each child's, so it imports as little as it can.
 """
 
-PROTOCOL = 1
+PROTOCOL = 2
 CONNECTION_FD = 3  # It is started with this, and first receives on it the descriptors of its directory and journal.
 WAKE_UP = b"\0"
 
@@ -15,3 +15,11 @@ JOURNAL, SOCKET, STOP_REQUESTS, ERRORS = "journal", "socket", "stop", "errors"
 
 # Marks every process of an attempt, even one that leaves its session.
 KEY_VARIABLE = "MULLIGAN_KEY"
+GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
+
+# Added to a log's name, for the file in which the attempt's wrappers say what they did.
+REPORT_SUFFIX = ".report"
+
+# A log that was cut has this many bytes of its start, then the mark, and then its end.
+LOG_START_BYTES = 256 * 1024
+GAP_MARK = b"\n[mulligan: %d bytes are left out here, to save space]\n"

@@ -1,7 +1,7 @@
 """One running attempt: its limits, and its end.
 
-It is over only when its whole tree is. What outlives the command has a moment to finish (a `tee` or `gzip` may still
-be writing), and is then stopped like anything else: TERM, a grace period, KILL.
+It is over only when its whole tree is. After exit 0, `mulligan.leftovers` decides what becomes of the processes that
+remain. After a failure they have a moment to finish, and are then stopped: TERM, a grace period, KILL.
 """
 
 import os
@@ -15,11 +15,12 @@ from typing import Any
 from mulligan.backends.local.supervisor.cgroups import Cgroup
 from mulligan.backends.local.supervisor.drain import Drain
 from mulligan.backends.local.supervisor.feed import Feed
+from mulligan.backends.local.supervisor.places import Place, follow
 from mulligan.backends.local.supervisor.trees import Trees
+from mulligan.leftovers import LINGER, Leftovers
+from mulligan.processes import UNKILLABLE_AFTER, Pipe, describe, send
 
 _BY_TERM = ("cancel", "shutdown", "time")
-_LINGER = 1.0
-_UNKILLABLE_AFTER = 10.0  # Stuck in the kernel, or running as another user.
 _QUICKEST_LOOK, _SLOWEST_LOOK = 0.01, 1.0
 _FASTEST_GROWTH = 4 << 30  # Bytes a second.
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -34,9 +35,13 @@ class Attempt:
         cgroup: Cgroup | None,
         feed: Feed | None,
         drains: list[Drain],
+        stdin: Pipe | None,
     ) -> None:
         self.key: str = launch["key"]
         self.checkpoint: str | None = launch["checkpoint"]
+        self.places: list[Place] = launch["places"]
+        self._stdin = stdin
+        self._leftovers: Leftovers | None = None
         self.pid, self.feed, self.drains = pid, feed, drains
         self._may_have_left_early = False
         self._launch, self._trees, self._cgroup = launch, trees, cgroup
@@ -57,26 +62,42 @@ class Attempt:
     def exited(self, status: int, max_rss: int) -> None:
         self._status, self._ended = status, time.time()
         self._peak = max(self._peak, max_rss * _MAXRSS_UNIT)
-        if self._stopped in _BY_TERM and (not self._termed or (status == 0 and not self._may_have_left_early)):
+        has_finished = status == 0 and not self._may_have_left_early and self._termed == {self.pid}
+        if self._stopped in _BY_TERM and (not self._termed or has_finished):
             self._stopped = None  # It ended by itself, just ahead of the signal.
-        self._term_at, self.next_look = time.monotonic() + _LINGER, 0
+        self.next_look = 0
+        if status == 0 and self._stopped is None and not self._was_warned:
+            has_time_limit = bool(self._launch["time"])
+            self._leftovers = Leftovers(time.monotonic(), self._launch["grace"], has_time_limit, self._stdin)
+        else:
+            self._term_at = time.monotonic() + LINGER
 
     def stop(self, reason: str) -> None:
-        if self._status is None and self._stopped is None:
-            self._stopped, self._term_at, self.next_look = reason, 0, 0
+        is_at_work = self._status is None or (self._leftovers and self._leftovers.is_waiting)
+        if is_at_work and self._stopped is None:
+            self._stopped = reason
+            self._term_at = self.next_look = 0
 
     def look(self, now: float) -> bool:
         """Keep the limits. Returns whether the attempt is over."""
         members = self._members()
-        if (self._status is not None and not members) or now > self._kill_at + _UNKILLABLE_AFTER:
+        if self._status is not None and not members:
+            members = self._members()  # A process whose parent ended during the first search is found by the second.
+        kill_time = min(self._kill_at, self._leftovers.kill_time if self._leftovers else inf)
+        if (self._status is not None and not members) or now > kill_time + UNKILLABLE_AFTER:
             return True
         used = self._measure(members, now)
         if now >= self._warn_at:
             self._warn()
         if now >= self._deadline:
             self._deadline = inf
-            self.stop("time")
-        if now >= self._kill_at:
+            if not self._leftovers:
+                self.stop("time")
+        if self._leftovers and not self._stopped:
+            is_out_of_time = now >= self._began + (self._launch["time"] or inf)
+            self._leftovers.look(describe(members), self._outputs(), now, must_end=is_out_of_time)
+            self._ended = time.time() if self._leftovers.is_waiting else self._ended
+        elif now >= self._kill_at:
             _signal(members, signal.SIGKILL)
         elif now >= self._term_at:
             self._terminate(members, now)
@@ -101,8 +122,13 @@ class Attempt:
             "peak": None if self._launch["container_removal"] else self._peak or None,
             "stopped": self._stopped or ("warning" if self._was_warned else None),
             "lost_output": next((drain.failure for drain in self.drains if drain.failure), None),
-            "missing": [path for path in self._launch["outputs"] if self._status == 0 and not os.path.exists(path)],
+            "missing": [path for path in self._outputs() if self._status == 0 and not os.path.exists(path)],
+            "remark": self._leftovers and self._leftovers.remark,
+            "cut_short": self._leftovers and self._leftovers.failure,
         }
+
+    def _outputs(self) -> list[str]:
+        return [follow(path, self.places) for path in self._launch["outputs"]]
 
     def _members(self) -> list[int]:
         members = self._trees.members(self.key, self._status is None)
@@ -157,5 +183,4 @@ def _survives_term(pid: int) -> bool:
 
 def _signal(pids: list[int], number: int) -> None:
     for pid in pids:
-        with suppress(OSError):
-            os.kill(pid, number)
+        send(pid, number)

@@ -6,6 +6,8 @@ Making and removing a directory can take as long as a brief job. So an unused on
 import os
 from contextlib import suppress
 
+from mulligan.backends.local.supervisor.places import make_directory
+
 
 class Checkpoints:
     def __init__(self, home: int) -> None:
@@ -13,14 +15,14 @@ class Checkpoints:
         self._home, self._spares = home, 0
         self._usual_mode: int | None = None
 
-    def provide(self, path: str) -> None:
+    def provide(self, path: str, run_directory: str) -> None:
         if self._spares:
             with suppress(OSError):  # An earlier attempt has left something there.
                 os.rename(f"spare.{self._spares - 1}", path, src_dir_fd=self._home)
                 self._spares -= 1
                 return
         if not os.path.isdir(path):
-            os.makedirs(path, exist_ok=True)
+            make_directory(path, run_directory)
             self._usual_mode = os.lstat(path).st_mode
 
     def take_back_if_unused(self, path: str) -> None:

@@ -8,9 +8,9 @@ import errno
 import fcntl
 import os
 import select
-import sys
-import termios
 from contextlib import suppress
+
+from mulligan.processes import unread_bytes
 
 _CHUNK = 64 * 1024
 _PAGE = os.sysconf("SC_PAGE_SIZE")  # A pipe of this size is writable only when it is empty.
@@ -57,7 +57,7 @@ class Feed:
                 os.close(self._pipe)
 
     def _on_room(self) -> None:
-        if _waiting_in(self._pipe):  # Then it is not room, but the attempt closing its end.
+        if unread_bytes(self._pipe):  # Then it is not room, but the attempt closing its end.
             raise BrokenPipeError
         self._take_what_was_read()
         self._is_empty = True
@@ -73,7 +73,7 @@ class Feed:
 
         lent = ctypes.CDLL(None, use_errno=True).tee(self._source, self._pipe, _PAGE, _SPLICE_F_NONBLOCK)
         if lent < 0 and (number := ctypes.get_errno()) in (errno.EPIPE, errno.EAGAIN):
-            if number == errno.EPIPE and _waiting_in(self._source):
+            if number == errno.EPIPE and unread_bytes(self._source):
                 os.fchmod(self._spool, BEGUN)
             raise OSError(number, os.strerror(number))
         self._lent, self._is_empty = max(0, lent), lent <= 0
@@ -83,7 +83,7 @@ class Feed:
 
     def _take_what_was_read(self) -> None:
         lent, self._lent = self._lent, 0
-        if lent and (read := lent - _waiting_in(self._pipe)):
+        if lent and (read := lent - unread_bytes(self._pipe)):
             self._sent += self._take(read)
 
     def _take(self, most: int) -> int:
@@ -101,7 +101,3 @@ class Feed:
 
     def _is_behind(self) -> bool:
         return self._sent < os.fstat(self._spool).st_size
-
-
-def _waiting_in(pipe: int) -> int:
-    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)

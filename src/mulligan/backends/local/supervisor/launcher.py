@@ -4,20 +4,23 @@ import os
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from mulligan.backends.local.supervisor import KEY_VARIABLE, cgroups
+from mulligan.backends.local.supervisor import GPU_VARIABLE, KEY_VARIABLE, REPORT_SUFFIX, cgroups
 from mulligan.backends.local.supervisor.attempt import Attempt
 from mulligan.backends.local.supervisor.checkpoints import Checkpoints
 from mulligan.backends.local.supervisor.client import Client
 from mulligan.backends.local.supervisor.drain import Drain
 from mulligan.backends.local.supervisor.feed import Feed
+from mulligan.backends.local.supervisor.places import make_directory
 from mulligan.backends.local.supervisor.spawn import exit_status_for, spawn
 from mulligan.backends.local.supervisor.trees import best_available
+from mulligan.leftovers import REPORT_VARIABLE
+from mulligan.processes import pipe_of
 
-_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
+_NEW_FILE = os.O_RDWR | os.O_CREAT | os.O_EXCL
 
 
-class AlreadyClaimedError(Exception):
-    """A controller has declared that this attempt never starts."""
+class RefusedError(Exception):
+    """The attempt must not start: a controller has declared that it never does, or its directory has moved."""
 
 
 class LaunchError(Exception):
@@ -37,25 +40,27 @@ class Launcher:
         self._cgroup_parents: dict[str | None, cgroups.Cgroup | None] = {}
 
     def start(
-        self, launch: dict[str, Any], client: Client, checkpoints: Checkpoints
+        self, launch: dict[str, Any], client: Client, checkpoints: Checkpoints, gpus: list[str]
     ) -> tuple[Attempt, cgroups.Cgroup | None]:
+        if any(place.has_moved() for place in launch["places"]):
+            raise RefusedError
         stage, cgroup, feed = "log", None, None
         drains: list[Drain] = []
         with ExitStack() as opened:
             try:
-                log = _closing(opened, _claim(launch["log"]))
+                log = _closing(opened, _claim(launch["log"], launch["run_directory"]))
                 stdout = _closing(opened, os.open(launch["stdout"], _NEW_FILE, 0o600)) if launch["stdout"] else log
                 if launch["checkpoint"]:
-                    checkpoints.provide(launch["checkpoint"])
+                    checkpoints.provide(launch["checkpoint"], launch["run_directory"])
                 stdin, feed = _open_stdin(launch, client)
-                _closing(opened, stdin)
+                stdin_pipe = pipe_of(_closing(opened, stdin))
                 stage = "workdir"
                 os.chdir(launch["workdir"])
                 stage = "command"
                 cgroup = self._cgroup_for(launch, client)
-                env = {**client.env, "PWD": launch["workdir"], **launch["env"], KEY_VARIABLE: launch["key"]}
+                env = _environment(launch, client, gpus)
                 for file in dict.fromkeys([stdout, log]):
-                    drains.append(Drain(file))
+                    drains.append(Drain(file, is_log=file == log))
                     _closing(opened, drains[-1].inlet)
                 opened.callback(os.umask, os.umask(client.umask))
                 pid = spawn(launch["argv"], env, (stdin, drains[0].inlet, drains[-1].inlet), cgroup)
@@ -65,7 +70,7 @@ class Launcher:
                         os.write(log, os.fsencode(f"mulligan: {error.filename or stage}: {error.strerror}\n"))
                 _undo(cgroup, feed, drains)
                 raise LaunchError(stage, error) from error
-        return Attempt(launch, pid, self._trees, cgroup, feed, drains), cgroup
+        return Attempt(launch, pid, self._trees, cgroup, feed, drains, stdin_pipe), cgroup
 
     def _cgroup_for(self, launch: dict[str, Any], client: Client) -> cgroups.Cgroup | None:
         if not launch["memory"]:
@@ -77,16 +82,23 @@ class Launcher:
         return parent.limited_child(f"mulligan-{launch['key']}", launch["memory"]) if parent else None
 
 
-def _claim(log: str) -> int:
+def _environment(launch: dict[str, Any], client: Client, gpus: list[str]) -> dict[str, str]:
+    ours = {KEY_VARIABLE: launch["key"], REPORT_VARIABLE: launch["log"] + REPORT_SUFFIX}
+    if gpus:
+        ours[GPU_VARIABLE] = ",".join(gpus)
+    return {**client.env, "PWD": launch["workdir"], **launch["env"], **ours}
+
+
+def _claim(log: str, run_directory: str) -> int:
     """Whoever creates the log owns the attempt."""
     try:
         try:
             return os.open(log, _NEW_FILE, 0o600)
         except FileNotFoundError:
-            os.makedirs(os.path.dirname(log), exist_ok=True)
+            make_directory(os.path.dirname(log), run_directory)
             return os.open(log, _NEW_FILE, 0o600)
-    except FileExistsError:
-        raise AlreadyClaimedError from None
+    except (FileExistsError, FileNotFoundError):
+        raise RefusedError from None
 
 
 def _open_stdin(launch: dict[str, Any], client: Client) -> tuple[int, Feed | None]:

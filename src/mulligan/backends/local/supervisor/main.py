@@ -20,8 +20,10 @@ from mulligan.backends.local.supervisor.checkpoints import Checkpoints
 from mulligan.backends.local.supervisor.client import Client
 from mulligan.backends.local.supervisor.drain import Drain
 from mulligan.backends.local.supervisor.followers import Followers
-from mulligan.backends.local.supervisor.launcher import AlreadyClaimedError, Launcher, LaunchError
-from mulligan.backends.local.supervisor.room import Room
+from mulligan.backends.local.supervisor.gpus import Gpus
+from mulligan.backends.local.supervisor.launcher import Launcher, LaunchError, RefusedError
+from mulligan.backends.local.supervisor.places import Places, follow
+from mulligan.backends.local.supervisor.room import NOTHING, Room
 
 _Request = tuple[dict[str, Any], Client]
 
@@ -29,6 +31,7 @@ _HOUSEKEEPING = 1.0
 _BRIEF = 0.01  # The start of an attempt that ends this soon is told with its end, which saves the controller a commit.
 _MOST_PASSED_OVER = 64
 _ENOUGH_FILES = 8192
+_FLAWS = ("stopped", "lost_output", "missing", "cut_short")
 
 
 class Supervisor:
@@ -37,7 +40,10 @@ class Supervisor:
         self._clients = [Client(connection)]
         self._listener = _listen(directory)
         self._signals = _catch(signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-        self._room, self._checkpoints = Room((0, 0)), Checkpoints(directory)
+        self._room = Room(NOTHING)
+        self._gpus = Gpus()
+        self._places = Places()
+        self._checkpoints = Checkpoints(directory)
         self._retries: deque[_Request] = deque()
         self._firsts: deque[_Request] = deque()
         self._followers = Followers[_Request]()
@@ -129,12 +135,15 @@ class Supervisor:
             attempt.stop("output")
 
     def _accept(self, launch: dict[str, Any], client: Client) -> None:
-        key, has_room = launch["key"], not launch["after"] and self._room.fits(launch["need"])
+        key = launch["key"]
+        launch["places"] = self._places.hold([launch["run_directory"], launch["directory"]])
+        has_room = not launch["after"] and self._fits(launch)
         self._record("held" if launch["after"] else "accepted" if has_room else "queued", key)
         fates = list(self._followers.admit(key, launch["after"], (launch, client)))
         if has_room and self._flush():
             self._start(launch, client)
         else:
+            self._gpus.release(key)
             self._follow(fates)
 
     def _follow(self, fates: Iterable[tuple[str, _Request | None]]) -> None:
@@ -150,6 +159,12 @@ class Supervisor:
                 self._running[key].stop("cancel")
             else:
                 self._follow(self._followers.settle(key, has_succeeded=False))
+        # Another run may hold a GPU for days, and this process must not stay to wait for it in vain.
+        unwanted = set(keys)
+        for queue in (self._retries, self._firsts) if unwanted else ():
+            for request in [request for request in queue if request[0]["devices"] and request[0]["key"] in unwanted]:
+                queue.remove(request)
+                self._record("refused", request[0]["key"])
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
@@ -172,7 +187,7 @@ class Supervisor:
                 del self._running[attempt.key]
                 self._room.release(attempt.key)
                 if attempt.checkpoint:
-                    self._checkpoints.take_back_if_unused(attempt.checkpoint)
+                    self._checkpoints.take_back_if_unused(follow(attempt.checkpoint, attempt.places))
                 self._end("ended", attempt.key, attempt.finish())
 
     def _start_what_fits(self) -> None:
@@ -190,13 +205,20 @@ class Supervisor:
 
     def _can_start(self, launch: dict[str, Any]) -> bool:
         """The journal must say that an attempt is here before its claim does."""
-        return self._room.fits(launch["need"]) and self._flush()
+        return self._flush() and self._fits(launch)
+
+    def _fits(self, launch: dict[str, Any]) -> bool:
+        """If it does, its GPUs are set aside for it."""
+        count = launch["need"][2]
+        return self._room.fits(launch["need"]) and (
+            not count or self._gpus.take(launch["key"], count, launch["devices"])
+        )
 
     def _start(self, launch: dict[str, Any], client: Client) -> None:
         key, now = launch["key"], time.time()
         try:
-            attempt, cgroup = self._launcher.start(launch, client, self._checkpoints)
-        except AlreadyClaimedError:
+            attempt, cgroup = self._launcher.start(launch, client, self._checkpoints, self._gpus.of(key))
+        except RefusedError:
             self._end("refused", key, {})
         except LaunchError as error:
             self._end("ended", key, {"at": now, **error.record})
@@ -208,7 +230,8 @@ class Supervisor:
 
     def _end(self, event: str, key: str, facts: dict[str, Any]) -> None:
         self._record(event, key, **facts)
-        is_clean = facts.get("status") == 0 and not (facts["stopped"] or facts["lost_output"] or facts["missing"])
+        self._gpus.release(key)
+        is_clean = facts.get("status") == 0 and not any(facts[flaw] for flaw in _FLAWS)
         self._follow(self._followers.settle(key, is_clean))
 
     def _record(self, event: str, key: str, **facts: object) -> None:

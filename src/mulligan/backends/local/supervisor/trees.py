@@ -5,8 +5,7 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 
 from mulligan.backends.local.supervisor import KEY_VARIABLE
-
-_PR_SET_CHILD_SUBREAPER = 36
+from mulligan.processes import become_subreaper, children, read
 
 
 class Trees(ABC):
@@ -23,12 +22,8 @@ class Trees(ABC):
 
 
 def best_available() -> Trees:
-    if os.path.exists(f"/proc/self/task/{os.getpid()}/children") and not os.environ.get("_MULLIGAN_PORTABLE"):
-        with suppress(ImportError, OSError, AttributeError):
-            import ctypes
-
-            if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0:
-                return LinuxTrees()
+    if become_subreaper():
+        return LinuxTrees()
     from mulligan.backends.local.supervisor.portable import PortableTrees
 
     return PortableTrees()
@@ -44,12 +39,12 @@ class LinuxTrees(Trees):
 
     def members(self, key: str, leader_is_alive: bool) -> list[int]:
         leaders = set(self.leaders.values())
-        orphans = [pid for pid in map(int, _read(self._own_children).split()) if pid not in leaders]
+        orphans = [pid for pid in map(int, read(self._own_children).split()) if pid not in leaders]
         self._suspects = {pid: self._owners(pid) for pid in orphans}
         found = [self.leaders[key]] if leader_is_alive else []
         found += [pid for pid, owners in self._suspects.items() if owners <= {key}]
         for pid in found:  # Grows as it is walked.
-            found.extend(_children(pid))
+            found.extend(children(pid))
         return found
 
     def _owners(self, orphan: int) -> set[str]:
@@ -58,7 +53,7 @@ class LinuxTrees(Trees):
         if len(suspects) <= 1:
             return set(suspects)
         with suppress(OSError):
-            session, environment = os.getsid(orphan), _read(f"/proc/{orphan}/environ")
+            session, environment = os.getsid(orphan), read(f"/proc/{orphan}/environ")
             for key in suspects:
                 if self.leaders[key] == session or f"{KEY_VARIABLE}={key}\0".encode() in environment:
                     return {key}
@@ -79,20 +74,4 @@ def _fair_share(pid: int) -> int:
 
 
 def _kibibytes(path: str, fields: tuple[bytes, ...]) -> int:
-    return 1024 * sum(int(line.split()[1]) for line in _read(path).splitlines() if line.startswith(fields))
-
-
-def _children(pid: int) -> list[int]:
-    try:
-        threads = os.listdir(f"/proc/{pid}/task")
-    except OSError:
-        return []
-    return [int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()]
-
-
-def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as stream:
-            return stream.readall()
-    except OSError:
-        return b""
+    return 1024 * sum(int(line.split()[1]) for line in read(path).splitlines() if line.startswith(fields))
