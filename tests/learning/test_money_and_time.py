@@ -1,5 +1,7 @@
 import pytest
 
+from support import until, wait_until
+
 POOLS = {"spot": {"spot": True, "price": {"cpu": 1}}, "regular": {"price": {"cpu": 3}}}
 LADDER = {"ladder": ["spot", "regular"]}
 
@@ -44,6 +46,46 @@ def test_max_cost_stops_launching_until_it_is_raised(project):
     assert project.status()["cost"] >= 3
     write(10000)
     project("run", "jobs.yaml")
+
+
+DEAR = {"p": {"price": {"cpu": 36000}}}  # 10 a second.
+
+
+@pytest.mark.parametrize(
+    "jobs", [{"t": {"each": "1..16", "run": "sleep 0.2"}}, {f"j{number}": {"run": "sleep 0.2"} for number in range(16)}]
+)
+def test_work_of_unknown_cost_starts_slowly(project, jobs):
+    project.jobs(jobs, pools=DEAR, max_cost=1)
+    result = project("run", "jobs.yaml", "-j", "16", expect=1)
+    assert project.status()["counts"] == {"succeeded": 1, "held": 15}
+    assert result.stderr.count("has passed its max_cost of 1") == 1
+
+
+def test_one_cheap_row_does_not_vouch_for_the_whole_table(project):
+    project.jobs({"t": {"each": "1..16", "run": '[ "$item" = 1 ] || sleep 1'}}, pools=DEAR, max_cost=9)
+    project("run", "jobs.yaml", "-j", "16", expect=1)
+    assert project.status()["counts"]["succeeded"] <= 5
+
+
+def test_cost_counts_as_it_accrues(project):
+    project.jobs({"t": {"each": "1..2", "run": until("go")}}, pools=DEAR, max_cost=1)
+    controller = project.start("run", "jobs.yaml")
+    next(line for line in controller.stderr if "has passed its max_cost of 1" in line)
+    wait_until(lambda: project.states() == {"t/1": "running", "t/2": "held"})
+    assert "has passed its max_cost" in project.status()["notice"]
+    project.write("go")
+    assert controller.wait() == 1
+
+
+def test_a_run_that_succeeds_over_its_max_cost_says_so(project):
+    project.jobs({"job": {"run": "sleep 0.2"}}, pools=DEAR, max_cost=1)
+    assert "has passed its max_cost of 1" in project("run", "jobs.yaml").stderr
+
+
+def test_an_ample_max_cost_slows_nothing(project):
+    meet = f"touch $item; {until(1)}; {until(2)}; {until(3)}"
+    project.jobs({"t": {"each": "1..3", "run": meet}}, pools={"p": {"price": {"cpu": 0.05}}}, max_cost=20)
+    assert "max_cost" not in project("run", "jobs.yaml", "-j", "3").stderr
 
 
 @pytest.mark.parametrize(

@@ -14,12 +14,17 @@ from mulligan.ledger.records import AttemptRecord
 from mulligan.model.learning import Lesson, Refund
 from mulligan.model.states import LIVE, JobState, Stop
 from mulligan.model.text import plural
-from mulligan.policy.learning.money import Purse
+from mulligan.policy.learning.money import LiveAttempt, Purse
 from mulligan.policy.learning.outages import Outage
 
 _LOOK_AT_A_PROBE_EVERY = 2.0
+_SOONEST_RECOUNT = 0.05
 _PAUSED = "Launches are paused for an outage, while a job or two at a time probe it"
-_SPOKEN_FOR = "Launches wait, since the attempts under way are expected to reach max_cost."
+_SPOKEN_FOR = (
+    "Launches wait, since the attempts under way are expected to reach max_cost. "
+    "A job of unknown length is taken to run for its `time`, or else for a day."
+)
+_SPENT = "The run has passed its max_cost"
 _SCOUTING = "Rows with `memory: auto` wait until the first few have shown what they need."
 
 
@@ -32,7 +37,9 @@ class Brakes:
         self._probes: set[Node] = set()
         self._held_tables: set[str] = set()
         self._tripped: set[str] = set()
-        self._notice, self._was_broke = board.book.run().notice, self._purse.is_empty
+        self._notice = board.book.run().notice
+        self._is_broke = self._purse.is_empty
+        self._has_said_broke = self._is_broke or (self._notice or "").startswith(_SPENT)
         self._kept_back: Node | None = None  # The latest, for the notice.
         self._said: set[str] = set()
         self.next_due = inf
@@ -65,23 +72,17 @@ class Brakes:
         self._live[node.record.table_name] += 1
         if (outage := self._outage_for(node)) and attempt.created >= outage.noticed:
             self._probes.add(node)
-        price, experience = self._board.pools[attempt.pool].price, self._lessons.experience
-        if price and experience and node.job and self._purse.most < inf:
-            siblings = experience.siblings.get(node.record.table_name or "")
-            duration = (siblings and siblings.usual_duration(node.job.resources)) or attempt.resources.time or 0
-            self._purse.commit(node.record.id, price.of(attempt.resources, duration))
+        if self._purse.most < inf:
+            self._count_cost(node, attempt, elapsed=None)
 
     def left(self, node: Node, attempt: AttemptRecord) -> None:
         """Once its job's state says what became of it."""
         table = node.record.table_name
         self._live[table] -= 1
         self._probes.discard(node)
-        self._purse.settle(node.record.id, attempt.cost or 0)
+        self._purse.settled += attempt.cost or 0
         if table and (table in self._held_tables or self._is_suspect(table)):
             self._apply_breaker(table)
-        if self._purse.is_empty and not self._was_broke:
-            self._was_broke = True
-            self._hold(self._graph.nodes)
 
     def review(self, now: float) -> None:
         """After the updates of each step."""
@@ -100,11 +101,41 @@ class Brakes:
             )
         else:
             self._probes.clear()
+        if self._purse.most < inf:
+            self._review_cost(now)
         self._announce(outages.current)
 
     def wants_back(self, node: Node) -> bool:
         """Whether its attempt, which has not started, should leave its backend's queue."""
         return self._why_held(node) is not None or (self._outage_for(node) is not None and node not in self._probes)
+
+    def _review_cost(self, now: float) -> None:
+        """Count what the live attempts have cost so far, and hold every other job once the money is spent."""
+        purse = self._purse
+        purse.forget_live_attempts()
+        is_surely_broke = purse.is_empty
+        for node, attempt in self._board.live_attempts():
+            self._count_cost(node, attempt, None if attempt.started is None else max(0, now - attempt.started))
+        self.next_due = min(self.next_due, now + max(purse.seconds_left, _SOONEST_RECOUNT))
+        if purse.is_empty == self._is_broke:
+            return
+        if purse.is_empty and not is_surely_broke and self._board.fleet.is_busy():
+            self.next_due = min(self.next_due, now + _LOOK_AT_A_PROBE_EVERY)
+            return  # A backend that has yet to answer may know that an attempt ended long ago.
+        self._is_broke = purse.is_empty
+        (self._hold if self._is_broke else self._release)(self._graph.nodes)
+
+    def _count_cost(self, node: Node, attempt: AttemptRecord, elapsed: float | None) -> None:
+        price = self._board.pools[attempt.pool].price
+        if not price:
+            return
+        entry = node.record.table_name or node.record.name
+        siblings = self._lessons.experience.siblings.get(entry) if self._lessons.experience else None
+        usual = siblings.usual_duration(node.job.resources) if siblings and node.job else None
+        rate = price.of(attempt.resources, 1)
+        self._purse.add(
+            LiveAttempt(entry, rate, elapsed, attempt.resources.time, usual, siblings.finished if siblings else 0)
+        )
 
     def _outage_for(self, node: Node) -> Outage | None:
         outage = self._lessons.experience.outages.current if self._lessons.experience else None
@@ -117,8 +148,12 @@ class Brakes:
         paused = f"{_PAUSED}: {outage.first.evidence}" if outage else None
         if bool(paused) != (self._notice or "").startswith(_PAUSED):
             self._say(paused or "The outage is over. Launches go on.")
+        spent = f"{_SPENT} of {self._purse.most:g}, so no more attempts start." if self._is_broke else None
+        if spent and not self._has_said_broke:
+            self._say(spent)
+        self._has_said_broke |= self._is_broke
         waiter = self._kept_back
-        self._post(paused or (self._why_kept_back(waiter) if waiter and waiter.is_offered else None))
+        self._post(paused or spent or (self._why_kept_back(waiter) if waiter and waiter.is_offered else None))
 
     def _post(self, notice: str | None) -> None:
         if notice != self._notice:
@@ -127,7 +162,7 @@ class Brakes:
             self._board.book.save_run(run)
 
     def _why_kept_back(self, node: Node) -> str | None:
-        if self._purse.is_spoken_for:
+        if self._purse.is_spoken_for and node.job and any(step.pool.price for step in node.job.entry.ladder):
             return _SPOKEN_FOR
         job, lessons = node.job, self._lessons
         if not (job and job.table and lessons.experience) or lessons.deadline < inf or node.record.attempts:
@@ -138,7 +173,7 @@ class Brakes:
         return _SCOUTING if refunds.is_allowed(self._board, node, Refund.SIZING) else None
 
     def _why_held(self, node: Node) -> str | None:
-        if self._purse.is_empty:
+        if self._is_broke:
             return f"the run has reached its max_cost of {self._purse.most:g} (raise it to go on)"
         experience = self._lessons.experience
         breaker = experience.breakers.get(node.record.table_name or "") if experience else None
