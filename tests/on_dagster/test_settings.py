@@ -10,9 +10,10 @@ from mulligan.integrations.dagster import pods, versions
 from mulligan.integrations.dagster.judging import first_rung, judge
 from mulligan.integrations.dagster.records import Launched, Raised
 from mulligan.integrations.dagster.settings import read_settings
+from mulligan.model.causes import Cause
 from mulligan.model.decisions import History, Placement
 from mulligan.model.errors import InputError
-from mulligan.model.evidence import Evidence
+from mulligan.model.evidence import Evidence, Verdict
 from mulligan.model.resources import NOTHING, Resources
 
 CONFIG = {
@@ -102,7 +103,8 @@ def test_a_retried_run_climbs_only_as_far_as_the_step_fits():
         (Raised(), True, "error retry 1 of 5"),
         (Raised(retries=0), True, "give up"),
         (Raised(asks_for_retry=True, retries=7, wait=30), True, "in 30s (transient retry 1 of 7"),
-        (Raised(is_interrupt=True, retries=0), True, "preempted"),
+        (Raised(is_interrupt=True), True, "preempted: a signal from outside interrupted it -> retry"),
+        (Raised(is_interrupt=True, retries=0), True, "preempted: a signal from outside interrupted it -> give up"),
         (Raised(forbids_retries=True), True, "does not allow retries"),
         (Raised(), False, "retries are disabled"),
     ],
@@ -111,6 +113,12 @@ def test_what_the_op_asks_for_is_honoured(raised, may_retry, words):
     launched = Launched(1, "job", "namespace", History(), 0, "spot", NOTHING)
     evidence = Evidence(exit_code=1, log="ValueError: no\n", started=1)
     assert words in judge(SETTINGS, launched, evidence, raised, may_retry).message
+
+
+def test_a_pod_that_never_started_is_replaced_even_with_no_retries():
+    launched = Launched(1, "job", "namespace", History(), 0, "spot", NOTHING)
+    evidence = Evidence(verdict=Verdict(Cause.PREEMPTED, "its node went"))
+    assert judge(SETTINGS, launched, evidence, Raised(retries=0), True).decision.placement
 
 
 @pytest.mark.parametrize("release", ["0.28.22", "0.30.0rc1", "1.0.0"])

@@ -14,7 +14,7 @@ from mulligan.backends.kubernetes.obstacles import refusal
 from mulligan.backends.kubernetes.pursuit import Pursuit, Trail
 from mulligan.backends.kubernetes.states import Waiting
 from mulligan.backends.kubernetes.view import View
-from mulligan.integrations.dagster import internals
+from mulligan.integrations.dagster import internals, pods
 from mulligan.integrations.dagster.judging import NOTHING_RAISED, Judgement, judge, placement_of, terms_of
 from mulligan.integrations.dagster.records import Decided, Launched, Raised
 from mulligan.integrations.dagster.settings import Settings
@@ -30,6 +30,7 @@ class Attempt:
         self.launched, self.view, self._settings, self._unsent = launched, view, settings, unsent
         self._placement = placement_of(settings, launched)
         self._pursuit = Pursuit(view, launched.job, self._placement.pool, Trail())
+        self._env = pods.env_of(unsent) if unsent else {}
         self._since = time.monotonic()
         self._evidence: Evidence | None = None
         self._is_over = False
@@ -79,11 +80,12 @@ class Attempt:
         if any(entry.ends_attempt for entry in entries):
             return None
         raised = next((entry.record for entry in entries if isinstance(entry.record, Raised)), NOTHING_RAISED)
+        raised = step.within_its_policy(raised)
         error = next((entry.error for entry in reversed(entries) if entry.error), None)
         if evidence.succeeded:
             evidence = replace(evidence, verdict=Verdict(Cause.UNKNOWN, "its pod exited 0 without ending the step"))
         log = internals.traceback_of(error) if error else self._log() or evidence.log
-        judgement = judge(self._settings, self.launched, replace(evidence, log=log), raised, step.may_retry)
+        judgement = judge(self._settings, self.launched, replace(evidence, log=log), raised, step.may_retry, self._env)
         return self._announce(step, judgement, error)
 
     def _announce(self, step: internals.Step, judgement: Judgement, error: object) -> Decided:

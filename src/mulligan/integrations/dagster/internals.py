@@ -1,5 +1,6 @@
 """All use of Dagster's private API. `versions` says which releases it fits."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
@@ -8,6 +9,7 @@ from typing import Any, Protocol
 
 import dagster
 import msgspec
+from dagster._core.errors import DagsterAssetCheckFailedError
 from dagster._core.events import DagsterEvent, EngineEventData
 from dagster._core.execution.context.system import IStepContext
 from dagster._core.execution.plan import execute_plan
@@ -23,8 +25,10 @@ from dagster._utils.error import serializable_error_info_from_exc_info
 from dagster_k8s import k8s_job_executor
 from dagster_shared.error import SerializableErrorInfo
 from kubernetes.client import ApiClient
+from msgspec.structs import replace
 
 from mulligan.integrations.dagster.records import Entry, Raised, Record, decode
+from mulligan.model.masking import mask
 
 _Kind = dagster.DagsterEventType
 _ENDS = {_Kind.STEP_SUCCESS, _Kind.STEP_FAILURE, _Kind.STEP_UP_FOR_RETRY}
@@ -45,9 +49,15 @@ class Step:
         run = self.instance.get_run_by_id(self.run.run_id)
         return run is None or run.is_finished or run.status is dagster.DagsterRunStatus.CANCELING
 
+    def within_its_policy(self, raised: Raised) -> Raised:
+        """Apply `RetryPolicy(max_retries=0)` to failures that Dagster does not put to it, such as a killed pod."""
+        policy = self._context.op_retry_policy
+        return replace(raised, retries=0) if policy and not policy.max_retries and not raised.asks_for_retry else raised
+
     def say(self, message: str, facts: Mapping[str, str] = {}, record: Record | None = None, error: Any = None) -> None:
         metadata = {**facts, _RECORD: msgspec.json.encode(record).decode()} if record else facts
-        DagsterEvent.engine_event(self._context, f"mulligan: {message}", EngineEventData(metadata, error))
+        data = EngineEventData(metadata, _masked(error))
+        DagsterEvent.engine_event(self._context, mask(f"mulligan: {message}", os.environ), data)
 
     def retry(self, message: str, error: Any, wait: float) -> None:
         DagsterEvent.step_retry_event(self._context, StepRetryData(_error(message, error), round(wait, 1) or None))  # type: ignore[no-untyped-call]
@@ -147,7 +157,11 @@ def intercept(run_id: str, step_key: str, hand_over: Callable[[Step, Raised, obj
     """In a step's pod: if `hand_over` takes an exception, exit before Dagster records a failure or a retry."""
     module: Any = execute_plan
     run_step, report_step = module.core_dagster_event_sequence_for_step, module.dagster_event_sequence_for_step
+    log_failure = DagsterEvent.step_failure_event
     taken = []
+
+    def log_masked_failure(step_context: IStepContext, step_failure_data: Any, message: Any = None) -> DagsterEvent:
+        return log_failure(step_context, step_failure_data._replace(error=_masked(step_failure_data.error)), message)
 
     def run(context: Any) -> Iterator[DagsterEvent]:
         try:
@@ -169,6 +183,7 @@ def intercept(run_id: str, step_key: str, hand_over: Callable[[Step, Raised, obj
             raise SystemExit(1)
 
     module.core_dagster_event_sequence_for_step, module.dagster_event_sequence_for_step = run, report
+    DagsterEvent.step_failure_event = staticmethod(log_masked_failure)  # type: ignore[method-assign]
 
 
 def _raised(error: BaseException) -> Raised:
@@ -177,7 +192,8 @@ def _raised(error: BaseException) -> Raised:
     if isinstance(error, dagster.RetryRequested):
         is_the_ops = not isinstance(error, RetryRequestedFromPolicy)
         return Raised(asks_for_retry=is_the_ops, retries=error.max_retries, wait=error.seconds_to_wait)
-    return Raised(forbids_retries=isinstance(error, dagster.Failure) and not error.allow_retries)
+    is_final = isinstance(error, dagster.Failure) and not error.allow_retries
+    return Raised(forbids_retries=is_final or isinstance(error, DagsterAssetCheckFailedError))
 
 
 def _is_interrupt(error: BaseException | None) -> bool:
@@ -197,4 +213,11 @@ def traceback_of(error: Any) -> str:
 
 
 def _error(message: str, cause: SerializableErrorInfo | None) -> SerializableErrorInfo:
-    return SerializableErrorInfo(f"mulligan: {message}\n", [], None, cause)
+    return SerializableErrorInfo(f"mulligan: {message}\n", [], None, _masked(cause))
+
+
+def _masked(error: SerializableErrorInfo | None) -> SerializableErrorInfo | None:
+    if error is None:
+        return None
+    message, *stack = (mask(text, os.environ) for text in (error.message, *error.stack))
+    return SerializableErrorInfo(message, stack, error.cls_name, _masked(error.cause), _masked(error.context))

@@ -1,7 +1,9 @@
 """From a failed attempt of a step to a decision, by the diagnosis and the policy that serve everything else."""
 
+import os
 import random
 import time
+from collections.abc import Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,7 +14,7 @@ from mulligan.integrations.dagster.records import Launched, Raised
 from mulligan.integrations.dagster.settings import Settings
 from mulligan.model.causes import Cause
 from mulligan.model.decisions import Decision, History, Placement
-from mulligan.model.evidence import Evidence, Verdict
+from mulligan.model.evidence import Basis, Diagnosis, Evidence, Verdict
 from mulligan.model.pools import Pool
 from mulligan.model.retry import Backoff, Budget, Retry
 
@@ -20,19 +22,18 @@ NOTHING_RAISED = Raised()
 
 
 class Judgement(Struct, frozen=True):
-    cause: Cause
-    evidence: str
-    advice: str | None
+    diagnosis: Diagnosis
     decision: Decision
 
     @property
     def message(self) -> str:
-        return f"{self.cause}: {self.evidence} -> {self.decision.reason}"
+        return f"{self.diagnosis.cause}: {self.diagnosis.evidence} -> {self.decision.reason}"
 
     @property
     def metadata(self) -> dict[str, str]:
-        facts = {"cause": self.cause.value, "evidence": self.evidence, "decision": self.decision.reason}
-        return facts | ({"advice": self.advice} if self.advice and not self.decision.placement else {})
+        found = self.diagnosis
+        facts = {"cause": found.cause.value, "evidence": found.evidence, "decision": self.decision.reason}
+        return facts | ({"advice": found.advice} if found.advice and not self.decision.placement else {})
 
 
 def terms_of(settings: Settings, first_rung: int, raised: Raised = NOTHING_RAISED) -> policy.Terms:
@@ -51,10 +52,21 @@ def placement_of(settings: Settings, launched: Launched) -> Placement:
     return Placement(launched.rung, pool, launched.resources)
 
 
-def judge(settings: Settings, launched: Launched, evidence: Evidence, raised: Raised, may_retry: bool) -> Judgement:
+def judge(
+    settings: Settings,
+    launched: Launched,
+    evidence: Evidence,
+    raised: Raised,
+    may_retry: bool,
+    env: Mapping[str, str] = {},
+) -> Judgement:
+    """Diagnose a failed attempt and decide on it. `env` has the variables that its pod was given by value."""
     failed = placement_of(settings, launched)
     failed = replace(failed, resources=failed.resources.overlaid(evidence.limits))
-    diagnosis = diagnose(replace(evidence, verdict=evidence.verdict or _verdict(raised, failed.pool)), settings.rules)
+    diagnosis = raised.diagnosis
+    if diagnosis is None or (evidence.verdict and diagnosis.basis is not Basis.RULE):
+        known = replace(evidence, verdict=evidence.verdict or _verdict(raised, failed.pool))
+        diagnosis = diagnose(known, settings.rules, environments=[os.environ, env])
     decision = policy.decide(
         terms_of(settings, launched.first_rung, raised),
         launched.history,
@@ -68,7 +80,7 @@ def judge(settings: Settings, launched: Launched, evidence: Evidence, raised: Ra
     if raised.forbids_retries or not may_retry:
         reason = "the op does not allow retries" if may_retry else "the executor's retries are disabled"
         decision = Decision(f"give up: {reason}", decision.history)
-    return Judgement(diagnosis.cause, diagnosis.evidence, diagnosis.advice, decision)
+    return Judgement(diagnosis, decision)
 
 
 def _verdict(raised: Raised, pool: Pool) -> Verdict | None:
@@ -78,9 +90,11 @@ def _verdict(raised: Raised, pool: Pool) -> Verdict | None:
 
 
 def _as_asked(retry: Retry, raised: Raised) -> Retry:
-    """A count that the op gives is the budget for its own exceptions."""
+    """Make a count that the op gives the budget for its own exceptions. A count of zero holds for every cause."""
     if raised.retries is None:
         return retry
+    if raised.retries == 0:
+        return replace(retry, max_attempts=1)
     budget = Budget(raised.retries, Backoff.fixed(raised.wait or 0))
     causes = [Cause.TRANSIENT] if raised.asks_for_retry else [Cause.ERROR, Cause.UNKNOWN]
     return replace(retry, budgets={**retry.budgets, **dict.fromkeys(causes, budget)})

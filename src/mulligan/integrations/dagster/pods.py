@@ -22,6 +22,12 @@ def size_of(job: Manifest) -> Resources:
     return Resources(cpus=cpus, memory=memory, time=spec.get("activeDeadlineSeconds"), disk=disk, gpus=gpus)
 
 
+def env_of(job: Manifest) -> dict[str, str]:
+    """List the variables whose values are written in the Job."""
+    variables = job["spec"]["template"]["spec"]["containers"][0].get("env") or ()
+    return {variable["name"]: variable["value"] for variable in variables if variable.get("value")}
+
+
 def moved(job: Manifest, placement: Placement, pools: Sequence[Pool], env: dict[str, str]) -> Manifest:
     job, size, own = deepcopy(job), placement.resources, size_of(job)
     spec = job["spec"]["template"]["spec"]

@@ -4,6 +4,7 @@ import msgspec
 from msgspec import Struct
 
 from mulligan.model.decisions import History
+from mulligan.model.evidence import Diagnosis
 from mulligan.model.resources import Resources
 
 
@@ -21,10 +22,11 @@ class Raised(Struct, frozen=True, tag=True, omit_defaults=True):
     """What an exception says beyond its text."""
 
     is_interrupt: bool = False
-    forbids_retries: bool = False  # `Failure(allow_retries=False)`.
+    forbids_retries: bool = False  # `Failure(allow_retries=False)`, or a blocking asset check that failed.
     asks_for_retry: bool = False  # The op itself raised `RetryRequested`.
     retries: int | None = None  # From that, or from the op's `RetryPolicy`; and so is the wait.
     wait: float | None = None
+    diagnosis: Diagnosis | None = None  # Made in the pod, since the event log has the exception only in masked form.
 
 
 class Decided(Struct, frozen=True, tag=True):

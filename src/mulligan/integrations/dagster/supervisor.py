@@ -1,5 +1,6 @@
 """The steps of one run: where each attempt goes, and looking after it until it ends."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from mulligan.integrations.dagster.settings import TAG, Settings, read_settings
 from mulligan.integrations.dagster.worker import BRIEF, Brief
 from mulligan.model.decisions import History
 from mulligan.model.errors import InputError, MulliganError
+from mulligan.model.masking import mask
 from mulligan.model.resources import Resources, describe
 
 
@@ -40,8 +42,9 @@ class Supervisor:
         except InputError as error:  # Dagster would end the whole run, and stop the steps that are sound.
             self._refused.add(step.key)
             decision = "give up: it cannot work until someone fixes this"
-            message = f"attempt {step.attempt} failed, config: {error} -> {decision}"
-            step.say(message, {"cause": "config", "evidence": str(error), "decision": decision})
+            evidence = mask(str(error), os.environ)
+            message = f"attempt {step.attempt} failed, config: {evidence} -> {decision}"
+            step.say(message, {"cause": "config", "evidence": evidence, "decision": decision})
             step.fail(message, None)
 
     def _launch(self, step: Delegated) -> None:

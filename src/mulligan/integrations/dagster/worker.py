@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mulligan.integrations.dagster import internals
 from mulligan.integrations.dagster.judging import judge
@@ -36,11 +37,16 @@ def attend(encoded: str) -> None:
 def _hand_over(brief: Brief, step: internals.Step, raised: Raised, error: object) -> bool:
     if step.is_run_ending():
         return False
+    raised = step.within_its_policy(raised)
     evidence = Evidence(exit_code=1, log=internals.traceback_of(error), started=time.time())
     judgement = judge(read_settings(brief.config, step.tags.get(TAG)), brief.launched, evidence, raised, step.may_retry)
     if raised.is_interrupt or judgement.decision.placement:
         what = "was interrupted" if raised.is_interrupt else "raised an exception"
-        step.say(f"attempt {brief.launched.attempt} {what}", record=raised, error=error)
+        step.say(
+            f"attempt {brief.launched.attempt} {what}",
+            record=replace(raised, diagnosis=judgement.diagnosis),
+            error=error,
+        )
         return True
     step.say(f"attempt {brief.launched.attempt} failed, {judgement.message}", judgement.metadata)
     return False
