@@ -115,6 +115,26 @@ def test_writers_finish_before_success_and_a_monitor_is_stopped(here, capfd):
     assert "stopped what it left running: sleep" in capfd.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("feed", "got"),
+    [("§ < in", ["payload"] * 2), ("cat in | §", ["payload"]), ("true | §", [])],
+)
+def test_a_retry_never_succeeds_on_input_that_is_used_up(project, feed, got):
+    project.write("in", "payload\n")
+    command = "cat >> got; [ $MULLIGAN_ATTEMPT = 2 ]"
+    project.write("launch.py", f"import mulligan; mulligan.Job(name='a', command={command!r}, interval='0s').run()")
+    shell = feed.replace("§", f"{sys.executable} launch.py")
+    done = subprocess.run(shell, shell=True, cwd=project.path, env=project.env, capture_output=True, text=True)
+    assert project.lines("got") == got
+    is_refused = "its standard input (a pipe) cannot be replayed" in done.stderr
+    assert (is_refused, done.returncode) == ((True, 1) if feed.startswith("cat") else (False, 0))
+
+
+def test_the_error_quotes_the_command_without_its_secrets():
+    with pytest.raises(subprocess.CalledProcessError, match=r"false db://me:\*\*\*@host"):
+        mulligan.Job(name="a", command="false db://me:s3cr3t@host", tries=1).run()
+
+
 def test_a_command_that_is_killed_is_seen_to_be():
     with pytest.raises(subprocess.CalledProcessError) as raised:
         mulligan.Job(name="a", command="kill -KILL $$", tries=1).run()

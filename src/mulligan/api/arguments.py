@@ -37,10 +37,10 @@ class Arguments:
         self._consumables = [kind(value) for value, kind in found]
 
     def restore(self) -> str | None:
-        """Put each back as it was. If one cannot be, return the name of its type."""
+        """Put each back as it was. If one cannot be, return what to call it in a message."""
         unseen = [] if self._is_complete else [value for value, _ in _search(self._values, is_brief=False)[0]]
         spent = unseen or (one.value for one in self._consumables if not one.restore())
-        return next((type(value).__name__ for value in spent), None)
+        return next((f"an argument ({type(value).__name__})" for value in spent), None)
 
     def resume(self) -> Self:
         """Take them up again after `release`, for a call that goes on as a coroutine."""

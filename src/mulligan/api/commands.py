@@ -15,6 +15,7 @@ from mulligan.ledger.store import STATE_DIRECTORY
 from mulligan.model.errors import InputError
 from mulligan.model.evidence import LOG_END_BYTES
 from mulligan.model.jobs import Bundle
+from mulligan.model.masking import mask
 from mulligan.model.units import format_size
 
 # Python is told where this package is, since the command's environment and directory are not meant for it.
@@ -61,7 +62,8 @@ def run_here(text: str, shown: str | tuple[str, ...], variables: Mapping[str, st
             process.wait()
             raise
     if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, shown, end)
+        masked = mask(shown, env) if isinstance(shown, str) else tuple(mask(word, env) for word in shown)
+        raise subprocess.CalledProcessError(process.returncode, masked, end)
 
 
 def _relay(process: subprocess.Popen[bytes]) -> bytes:

@@ -93,7 +93,8 @@ class _Unread:
         from mulligan.api.tries import Tries
 
         tries = Tries(name_of(function), self._settings)
-        tries.arguments = arguments
+        if arguments:
+            tries.restore = arguments.restore
         return Attempts(lambda: tries) if tries.go_on_after(error, handling) else None
 
     @cached_property

@@ -15,6 +15,7 @@ from mulligan.api.exceptions import is_interruption, masked_traceback
 from mulligan.api.fields import Configured
 from mulligan.api.policies import Policy, combined
 from mulligan.api.settings import read_settings
+from mulligan.api.stdin import StandardInput
 from mulligan.api.termination import Terminated, Termination
 from mulligan.api.tries import Tries
 from mulligan.model.errors import InputError
@@ -55,6 +56,7 @@ class Job(Configured):
         """One attempt. Unless overridden, it runs the command on this machine, in the bundle if there is one."""
         text = self.__text(is_here=True)
         facts = {"JOB": self.name, "ATTEMPT": self.attempt.number, "LAST_CAUSE": self.attempt.last_cause or ""}
+        self.__tries.restore = StandardInput().restore
         run_here(text, self.__command, {f"MULLIGAN_{name}": str(value) for name, value in facts.items()})
 
     def cleanup(self) -> None:
@@ -72,7 +74,8 @@ class Job(Configured):
 
     def __retry(self, termination: Termination) -> Any:
         handling = sys.exception()
-        for attempt in Attempts(lambda: Tries(self.name, self.__settings)):
+        self.__tries = Tries(self.name, self.__settings)
+        for attempt in Attempts(lambda: self.__tries):
             self.__attempt = attempt
             try:
                 with attempt:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from mulligan import policy
-from mulligan.api.arguments import Arguments
 from mulligan.api.diagnosing import diagnose_exception
 from mulligan.api.exceptions import NOTE, add_note, evidence_of, is_interruption, retry_after
 from mulligan.api.settings import Settings
@@ -21,13 +20,14 @@ from mulligan.policy.retry_after import not_before
 Reader = Callable[[BaseException, BaseException | None], Evidence]
 
 _FIRST_SHOWN, _LAST_SHOWN = 5, 20
-_REPLAY_ADVICE = "Open or make that argument inside the function that is retried, or pass a list, bytes or a path."
+_REPLAY_ADVICE = "Open or make that input inside the code that is retried, or read it into a file, a list or bytes."
 _log = logging.getLogger("mulligan")
 
 
 class Tries:
     def __init__(self, name: str, settings: Settings, read: Reader = evidence_of) -> None:
-        self.arguments: Arguments | None = None  # Those to put back before each retry.
+        # It puts the inputs back before each retry, and names any for which that is impossible.
+        self.restore: Callable[[], str | None] = lambda: None
         self._name, self._settings, self._read = name, settings, read
         self._history = History(settings.size)
         self._lines: list[str] = []
@@ -41,8 +41,8 @@ class Tries:
         if is_interruption(error, handling):
             return False
         diagnosis, decision = self.judge(error, handling)
-        if decision.placement and self.arguments and (spent := self.arguments.restore()):
-            decision = Decision(f"give up: an argument ({spent}) cannot be replayed", decision.history)
+        if decision.placement and (spent := self.restore()):
+            decision = Decision(f"give up: {spent} cannot be replayed", decision.history)
             diagnosis = replace(diagnosis, advice=_REPLAY_ADVICE)
         self._tell(diagnosis, decision)
         if decision.placement is None:
