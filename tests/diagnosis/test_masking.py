@@ -43,6 +43,9 @@ SECRET = "Zq8vXw3Kp7Lm2Rt9Yb4N"
         '{"user":"me","apiKey":"§","n":1}',
         r'{"msg": "{\"client_secret\": \"§\"}"}',
         "password: §",
+        "mysql -u root -p§ db",
+        "<password>§</password>",
+        "sig=§&se=1",
         "X-Api-Key: §",
         "-Dspark.db.password=§ -Dx=1",
         "tool --token § --verbose",
@@ -71,6 +74,7 @@ def test_an_awkward_password_is_masked_whole(form, password):
         "invalid token: expired",
         "SyntaxError: Unexpected token: '}'",
         "KeyError: 'api_key'",
+        "pass=3 fail=0 num_token=512 sig=9",
         "Bearer token is missing, and Basic authentication is off",
         "http://registry:5000/@scope/name ssh://git@host:22/a docker://ubuntu:24.04@sha256:ab12",
         "max_tokens=4096 sort_key=name primary_key=True password=None key=value PWD=/home/me",
@@ -80,6 +84,10 @@ def test_an_awkward_password_is_masked_whole(form, password):
 )
 def test_other_text_is_left_alone(text):
     assert mask(text) == text
+
+
+def test_a_secret_may_look_like_a_word():
+    assert mask("Bearer opensesame or password: letmein was refused") == "Bearer *** or password: *** was refused"
 
 
 def test_the_messages_that_diagnosis_is_tested_on_are_left_alone():
@@ -108,7 +116,23 @@ def test_harmless_values_garble_nothing():
 
 @pytest.mark.parametrize(
     "unit",
-    ["a", " ", "://a:", "://", ":", "@", "password=", 'token="', "token: a", "--token ", "-u ", "eyJ", "\\", "a.", "1"],
+    [
+        "a",
+        " ",
+        "://a:",
+        "://",
+        ":",
+        "@",
+        "password=",
+        'token="',
+        "token: a",
+        "--token ",
+        "-u ",
+        "eyJ",
+        "\\",
+        "a.",
+        "mysql ",
+    ],
 )
 @pytest.mark.parametrize("start", ["", "x://u:", "password=", "Bearer ", "password: "])
 def test_masking_takes_linear_time(start, unit):

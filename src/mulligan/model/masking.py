@@ -15,16 +15,22 @@ _Span = tuple[int, int]
 _SHORTEST_VALUE = 4  # A shorter value would be found in any text.
 _SHORTEST_INSIDE_A_WORD = 8
 _LONGEST_SECRET = 32 * 1024  # How far beyond a part of a line to look.
+_LONGEST_COUNT = 4  # Digits, as in MAX_TOKEN=4096.
 _SWITCHES = frozenset({"true", "false", "none", "null", "unset", "enabled", "disabled", "required"})
 _DIRECTORY_VARIABLES = ("PWD", "OLDPWD")
 
 # The patterns are compiled on first use, so that importing this module costs nothing.
-_PASSWORD_NAME = r"(?i)password|passwd|passphrase|(?<![a-z])(?:pass|pwd)$"
-_TOKEN_NAME = r"(?i)secret(?!ar)|token(?![a-z])|webhook"
-_KEY_NAME = r"(?i)(?:[_.-]|api|access|account|private)key(?:_?\d+)?$|credentials?$|_(?:pat|auth)$"
+_PASSWORD_NAME = r"(?i)password|passwd|passphrase|(?<![a-z])pwd$|[_.-]pass$"
+_TOKEN_NAME = r"(?i)secret(?!ar)|token(?![a-z])|webhook|^pass$"
+_KEY_NAME = r"(?i)(?:[_.-]|api|access|account|private)key(?:_?\d+)?$|credentials?$|_(?:pat|auth)$|(?-i:_KEY_)"
 _HARMLESS_NAME = r"(?i)[_.-](?:file|path|dir|name|type|length|limit|count|stdin)$"
 _PATH = r"(?:~|\.{0,2})/[^+=]*"
 _WORD = r"[A-Z]?[a-z]{1,15}+(?![\w+/=~-]|\.\w)"
+# Where one of these follows "Bearer" or "password:", the line is a sentence.
+_PROSE = (
+    r"(?i:a|access|auth[a-z]*|cannot|connection|could|error|expired|failed|field|format|header|in|incorrect|invalid|is"
+    r"|missing|must|no|not|or|permission|realm|required|scheme|terminal|the|tokens?|value|was)(?:=|\W?(?!\S))"
+)
 
 # In each of these, the first group is the secret.
 _FORMS = (
@@ -35,10 +41,12 @@ _FORMS = (
     r"""(?<![\w-])(?:-u|--user)[ ='",]{1,4}+[^\s:'"]{1,100}+:(?!\d++(?!\S))([^\s'"]++)""",
     r"""(?i)authorization\\?["']?[:=,] ?b?\\?["']?(?:bearer|basic|token|apikey|negotiate) ++([^\s'",\\]++)""",
     rf"""\b(?i:authorization)\\?["']?[:=] ?\\?["']?(?!{_WORD})([\w.~+/=-]{{16,}}+)""",
-    rf"\b(?i:bearer) ++(?!{_WORD}|realm=|error=)([\w.~+/=-]{{4,}}+)",
+    rf"\b(?i:bearer) ++(?!{_PROSE})([\w.~+/=-]{{4,}}+)",
     rf"\bBasic ++(?!{_WORD})([A-Za-z0-9+/]{{8,}}+=*+)",
     r"""(?i)\bcookie["']?: ?["']?[\w.-]++=([^'"\n]++)""",
-    r"""(?i)[?&;](?:x-amz-|x-goog-)?(?:sig|signature|credential|key|awsaccesskeyid|hmac)=([^\s&'"<>)]++)""",
+    r"""(?i)(?:[?&;](?:key|awsaccesskeyid|hmac)|\b(?:sig(?!=\d\d?\b)|signature|credential))=([^\s&'"<>)]++)""",
+    r"(?i)<(?:password|secret|token)>([^<\n]++)</",
+    r"""\b(?:mysql\w*+|mariadb|sshpass)(?: [^\s]{1,200}+){0,10}? -p'?([^\s']++)""",
     r"hooks\.slack\.com/services/([\w/]++)",
     # Tokens that their issuers mark with a prefix, and JSON web tokens.
     r"(?<![\w-])((?:gh[pousr]_|github_pat_|glpat-|xox[abprs]-|ya29\.|AIza)[\w.-]{20,}+)",
@@ -100,11 +108,9 @@ def _spans_by_form(text: str) -> Iterator[_Span]:
 
 def _is_labelled_secret(label: re.Match[str], value: str, is_quoted: bool) -> bool:
     """Tell `password: hunter2` from prose such as `cannot read the secret: permission denied`."""
-    if not is_quoted and ":" in label["sign"] and re.match(_WORD, value):
-        goes_on = re.compile(r"\S*+ ++[A-Za-z]++(?![=:])").match(label.string, label.end())
-        if goes_on or not re.search(_PASSWORD_NAME, label["name"]):
-            return False
-    return _may_be_secret(label["name"], value)
+    ordinary = _PROSE if re.search(_PASSWORD_NAME, label["name"]) else _WORD
+    is_prose = not is_quoted and ":" in label["sign"] and re.match(ordinary, value)
+    return not is_prose and _may_be_secret(label["name"], value)
 
 
 def _is_secret_name(name: str) -> bool:
@@ -116,8 +122,10 @@ def _may_be_secret(name: str, value: str) -> bool:
     """Rule out the harmless values of a secret's name, as in USE_TOKEN=true and SORT_KEY=date."""
     if value.lower() in _SWITCHES or not any(map(str.isalnum, value)):
         return False
-    if re.search(_PASSWORD_NAME, name) or re.search(_TOKEN_NAME, name):
+    if re.search(_PASSWORD_NAME, name):
         return True
+    if re.search(_TOKEN_NAME, name):
+        return not (value.isdigit() and len(value) <= _LONGEST_COUNT)
     is_plain = len(value) < _SHORTEST_INSIDE_A_WORD and (value.isalpha() or value.isdigit())
     return not (is_plain or re.fullmatch(_PATH, value))
 
