@@ -76,7 +76,7 @@ def test_every_kind_of_pattern_means_what_it_does_to_git(project):
             project.write(f"{number}/{name}")
         (project.path / f"{number}/.gitignore").write_bytes(os.fsencode("\n".join([*case, ""])))
     listed = listed_by_git(project.path)
-    differences = listed ^ {one.name for one in contents(Bundle(), str(project.path)) if not one.is_directory}
+    differences = listed ^ {one.name for one in contents(Bundle(), str(project.path)).members if not one.is_directory}
     assert [(cases[int(name.partition("/")[0])], name) for name in differences] == []
 
 
@@ -169,7 +169,7 @@ def elsewhere(project, packed, tmp_path):
     """Runs a command with only the few tools that the docs name."""
     tools = tmp_path / "tools"
     tools.mkdir()
-    for tool in ["sh", "tar", "gzip", "mktemp", "base64", "cat", "rm", "sha256sum", "cut"]:
+    for tool in ["sh", "tar", "gzip", "mktemp", "mkdir", "base64", "cat", "rm", "sha256sum", "cut"]:
         if found := shutil.which(tool):
             (tools / tool).symlink_to(found)
     project.write("note", "hello")
@@ -178,7 +178,7 @@ def elsewhere(project, packed, tmp_path):
         text = bundled("cat note", ".", Bundle(**keys), str(project.path), packed(**keys), None)
         shutil.rmtree(tmp_path / "archives")
         env = {"PATH": str(tools), "TMPDIR": str(tmp_path)}
-        return subprocess.run(["sh", "-c", text], cwd="/", env=env, capture_output=True, text=True)
+        return subprocess.run(["sh", "-c", text], cwd=tools, env=env, capture_output=True, text=True)
 
     return run
 
@@ -229,7 +229,7 @@ def test_what_fetch_brings_is_checked(elsewhere):
         ({"link": "../x"}, {}, "not inside the bundle"),
         ({"link": ["out/logs/", "out/"]}, {}, '"out/logs/" is already linked'),
         ({"fetch": "cat x"}, {}, 'Add "store"'),
-        (True, {"outputs": "out/x"}, 'Name "out/" under'),
+        ({"store": "sftp://me:hunter2@127.0.0.1/x"}, {}, r"me:\.\.\.@.* has a secret"),
         ("sub", {"run": None, "script": "jobs.yaml"}, "outside the bundle"),
     ],
 )
@@ -238,3 +238,48 @@ def test_mistakes(project, bundle, keys, message):
     project.jobs({"a": {"run": "true", **keys}}, bundle=bundle)
     with pytest.raises(InputError, match=rf"jobs.yaml:\d+: .*{message}"):
         load_plan(Source(str(project.path), "jobs.yaml"), Schemas())
+
+
+def test_tracked_files_are_kept_and_the_global_ignore_file_is_read(project, packed, monkeypatch):
+    project.write("../config/git/ignore", "*.swp")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(project.path.parent / "config"))
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    project.write(".gitignore", "build/")
+    for name in ["a.swp", "build/tracked", "build/other"]:
+        project.write(name)
+    assert files(packed()) == {".gitignore"}
+    listed_by_git(project.path)
+    subprocess.run(["git", "-C", project.path, "add", "--force", "build/tracked"], check=True)
+    assert files(packed()) == {".gitignore", "build/tracked"}
+
+
+def test_credentials_are_left_out_unless_named_and_check_says_so(project, packed):
+    secret = [".aws/credentials", ".env", ".netrc", "deep/.env.local", "id_rsa", "key.pem"]
+    harmless = {".env.example", "id_rsa.pub", "secrets/code.py", "answers.key"}
+    for name in [*secret, *harmless, ".mulligan-kept/x"]:
+        project.write(name)
+    project.write("ca.pem", "-----BEGIN CERTIFICATE-----")
+    project.write("account.json", '{"private_key": "-----BEGIN PRIVATE KEY-----"}')
+    (project.path / "settings").symlink_to(".env")
+    assert files(packed()) == {*harmless, "ca.pem"}
+    assert files(packed(extra=(".env", "deep"))) == {*harmless, "ca.pem", ".env"}
+    project.jobs({"a": {"run": "true"}}, bundle=True)
+    said = " ".join(project("check", "jobs.yaml").stdout.split())
+    assert "as credentials: .aws, .env, .netrc, account.json, deep/.env.local, id_rsa, key.pem, settings." in said
+
+
+def test_archives_are_private(project, packed):
+    project.write("code")
+    archive = packed(store="shelf")
+    assert {os.stat(path).st_mode & 0o777 for path in [archive, *project.path.glob("shelf/*")]} == {0o600}
+
+
+def test_an_unchanged_tree_is_not_read_again(project, packed, monkeypatch):
+    monkeypatch.setattr("mulligan.bundles.archives._COARSEST_TICK", 0)
+    code = project.write("code.py", "1")
+    first = packed()
+    with monkeypatch.context() as patch:
+        patch.delattr("tarfile.open")
+        assert packed() == first
+    code.write_text("22")
+    assert packed() != first

@@ -1,7 +1,12 @@
 """Which code an attempt runs."""
 
 import json
+from hashlib import sha256
 
+from mulligan.cli.finding import open_run
+from mulligan.engine.runs import plan_of
+from mulligan.engine.snapshots import fingerprints, shelf_of, take
+from mulligan.model.jobs import Bundle
 from support import until, wait_until
 
 # The first attempt edits the real source, then fails.
@@ -75,11 +80,10 @@ def test_links_install_workdir_and_opting_out(project):
     assert not project.has("built")
 
 
-def test_jobs_that_start_together_share_one_copy(project):
+def test_jobs_that_start_together_have_a_copy_each(project):
     project.jobs({"a": {"each": "1..8", "run": 'echo "$MULLIGAN_BUNDLE" >> out/where'}}, bundle={"link": "out/"})
     project("run", "jobs.yaml", "-j", "8")
-    assert len(project.lines("out/where")) == 8
-    assert len(set(project.lines("out/where"))) == 1
+    assert len(set(project.lines("out/where"))) == 8
 
 
 def test_a_bundle_that_cannot_be_made_starts_no_run(project):
@@ -87,3 +91,20 @@ def test_a_bundle_that_cannot_be_made_starts_no_run(project):
     assert "would be empty" in project("check", "jobs.yaml", expect=2).stderr
     assert "would be empty" in project("run", "jobs.yaml", expect=2).stderr
     assert "There are no runs" in project("status", expect=2).stderr
+
+
+def test_a_later_snapshot_takes_no_result_for_code(project):
+    for name in ["code.sh", "history", "declared"]:
+        project.write(name, "old\n")
+    (project.path / "empty").mkdir()
+    jobs = {"a": {"run": "echo new >> history; touch made empty/made"}}
+    jobs["plain"] = {"run": "touch declared", "outputs": "declared", "keep_outputs": True, "bundle": False}
+    project.jobs(jobs, bundle=True)
+    project("run", "jobs.yaml")
+    with open_run(str(project.path / ".mulligan"), None) as (_, book):
+        plan = plan_of(book)
+        before = fingerprints(book, plan, Bundle())
+        shelf_of(book).pin(take(book, plan))
+        assert fingerprints(book, plan, Bundle()) == before
+    assert set(before) == {str(project.path / name) for name in ["code.sh", "jobs.yaml"]}
+    assert before[str(project.path / "code.sh")] == sha256(b"old\n").hexdigest()

@@ -2,12 +2,16 @@
 
 import threading
 import zipfile
+from contextlib import suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
+from mulligan.engine.staging import kept_files
 from mulligan.staging.stores import Remote
 from slurm_lab import pool
 from support import until, wait_until
@@ -107,3 +111,71 @@ def test_a_slurm_node_stages_too(project, slurm):
     project("run", "jobs.yaml", expect=1)
     assert {path.name: path.read_text() for path in (project.path / "out").iterdir()} == {"0": "a\n"}
     assert project.history("work/3", "exit_code") == [3]
+
+
+def kept(project):
+    """What the attempts' notes list."""
+    return [
+        Path(path) for log in project.path.glob(".mulligan/runs/*/logs/*/*.log") for path, _ in kept_files(str(log))
+    ]
+
+
+def test_what_a_command_leaves_is_kept_even_by_clean(project):
+    project("run", "--command", "true")
+    assert not project.has(".mulligan-kept")
+    project("run", "--output", "OUT=out/a.bam", "--command", 'echo x > result; touch "$OUT"; echo y > "$OUT.bai"')
+    workdir, index = kept(project)
+    project("clean", "--all")
+    assert (workdir / "result").read_text() + index.read_text() == "x\ny\n"
+    assert project.lines(".mulligan-kept/.gitignore") == ["*"]
+
+
+def test_publishing_keeps_permissions_and_links(project):
+    project.write("private", "old").chmod(0o600)
+    project.write("real", "old")
+    (project.path / "link").symlink_to("real")
+    project.jobs({"a": {"outputs": {"A": "private", "B": "link"}, "run": 'echo new | tee "$A" > "$B"'}})
+    project("run", "jobs.yaml")
+    assert project.lines("private") == project.lines("real") == ["new"]
+    assert (project.path / "private").stat().st_mode & 0o777 == 0o600
+    assert (project.path / "link").is_symlink()
+
+
+def test_no_output_is_published_if_one_cannot_be(project):
+    project.write("file")
+    project.jobs({"a": {"outputs": {"A": "out/a", "B": "file/b"}, "run": 'touch "$A" "$B"', "retry": 0}})
+    project("run", "jobs.yaml", expect=1)
+    assert not list(project.path.glob("out/*"))
+
+
+def test_a_rerun_leaves_none_of_its_earlier_files_in_a_directory(project):
+    project.write("out/theirs")
+    project.jobs({"a": {"outputs": {"OUT": "out/"}, "run": 'for n in $(cat names); do touch "$OUT/$n"; done'}})
+    project.write("names", "1 2")
+    project("run", "jobs.yaml")
+    project.write("names", "1")
+    project("retry", "--force", "a")
+    assert sorted(path.name for path in project.path.glob("out/*")) == ["1", "theirs"]
+    assert [path.name for path in kept(project)] == ["2"]
+
+
+def test_a_background_writer_finishes_before_publishing(project):
+    slow = "while read -r line; do sleep 0.5; echo $line; done"
+    project.jobs({"a": {"outputs": {"OUT": "out"}, "run": f'seq 3 > >({slow} > "$OUT")'}})
+    project("run", "jobs.yaml")
+    assert project.lines("out") == ["1", "2", "3"]
+
+
+def test_a_signed_url_is_on_no_command_line(project, web):
+    project.write("served")
+    project.jobs({"a": {"inputs": [f"{web}/served?signature=s3cret"], "run": f"env > env; {until('go')}"}})
+    running = project.start("run", "jobs.yaml")
+    wait_until(lambda: project.lines("env"))
+    lines = []
+    for process in project.processes():
+        with suppress(psutil.Error):
+            lines += process.cmdline()
+    project.write("go")
+    assert running.wait() == 0
+    assert "mulligan.staging" in lines
+    assert "s3cret" not in "".join(lines + project.lines("env"))

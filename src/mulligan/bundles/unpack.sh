@@ -1,6 +1,10 @@
-# What unpacks a bundle, in POSIX sh. unpacking.py adds the calls, and mulligan_fetch and mulligan_links.
+# Unpacks a bundle into an attempt's own copy, and runs the command there. It is POSIX sh.
+# unpacking.py adds the settings, mulligan_fetch, mulligan_links, mulligan_install and mulligan_command.
+# Global names have a prefix because the job's environment, with a table's columns, shares them.
 set -e
+[ -z "${BASH_VERSION-}" ] || set +o pipefail
 mulligan_start=$PWD
+mulligan_path=$PATH
 
 mulligan_fail() {
   echo "mulligan: $1" >&2
@@ -9,41 +13,12 @@ mulligan_fail() {
 
 mulligan_has() { command -v "$1" >/dev/null; }
 
-# ARCHIVE DIRECTORY
-mulligan_unpack() {
-  tar -xzf - -C "$2" <"$1"
-  MULLIGAN_BUNDLE=$2
-  export MULLIGAN_BUNDLE
-  mulligan_links
-}
-
-mulligan_own_copy() {
-  rm -rf "$2"
-  mkdir -p "$2"
-  mulligan_unpack "$1" "$2"
-}
-
-# Attempts race to unpack it. Making the link is atomic, so none of them sees half a copy.
-mulligan_shared_copy() {
-  if [ ! -d "$2" ]; then
-    mkdir -p "${2%/*}"
-    mulligan_new=$(mktemp -d "$2.XXXXXX")
-    mulligan_unpack "$1" "$mulligan_new"
-    ln -sn "${mulligan_new##*/}" "$2" 2>/dev/null || rm -rf "$mulligan_new"
-  fi
-  MULLIGAN_BUNDLE=$(cd "$2" && pwd -P)
-  export MULLIGAN_BUNDLE
-}
-
 # SHA256
 mulligan_download() {
-  mulligan_new=$(mktemp -d)
-  mulligan_fetch >"$mulligan_new.tgz" </dev/null
-  if mulligan_has sha256sum && [ "$(sha256sum <"$mulligan_new.tgz" | cut -c -64)" != "$1" ]; then
+  mulligan_fetch >"$mulligan_archive" </dev/null
+  if mulligan_has sha256sum && [ "$(sha256sum <"$mulligan_archive" | cut -c -64)" != "$1" ]; then
     mulligan_fail "the bundle that arrived is not the one that was packed. Check its store and fetch."
   fi
-  mulligan_unpack "$mulligan_new.tgz" "$mulligan_new"
-  rm -f "$mulligan_new.tgz"
 }
 
 mulligan_read() {
@@ -56,12 +31,23 @@ mulligan_read() {
   python3 -c 'import fsspec, shutil, sys; shutil.copyfileobj(fsspec.open(sys.argv[1]).open(), sys.stdout.buffer)' "$1"
 }
 
-# ROOT PATH
+# A container's own disk is read-only under some policies, and shared memory is then the place left.
+mulligan_temporary() { mktemp -d 2>/dev/null || mktemp -d /dev/shm/tmp.XXXXXX; }
+
+mulligan_unpack() {
+  mkdir -p "$MULLIGAN_BUNDLE"
+  tar -xzf - -C "$MULLIGAN_BUNDLE" <"$mulligan_archive"
+  cd "$MULLIGAN_BUNDLE"
+}
+
+# PATH. Links it from the copy to the same place under the root.
 mulligan_link() {
-  case $2 in */) mkdir -p "$mulligan_start/$1/$2" ;; esac
-  mulligan_name=$MULLIGAN_BUNDLE/${2%/}
-  mkdir -p "${mulligan_name%/*}"
-  ln -s "$mulligan_start/$1/${2%/}" "$mulligan_name"
+  case $1 in */) mkdir -p "$mulligan_root/$1" ;; esac
+  set -- "${1%/}"
+  mkdir -p "${1%/*}"
+  rm -rf "$1"
+  ln -s "$mulligan_root/$1" "$1"
+  printf '%s\n' "$1" >>"$mulligan_work/rooted"
 }
 
 # BASE WORKDIR
@@ -83,4 +69,94 @@ mulligan_script() {
   IFS= read -r mulligan_line <"$1" || :
   case $mulligan_line in '#!'*) exec ${mulligan_line#??} "$1" ;; esac
   mulligan_shell "$1"
+}
+
+mulligan_attempt() {
+  trap - INT QUIT
+  mulligan_unpack
+  (mulligan_list_snapshot)
+  mulligan_links
+  mulligan_install
+  (PATH=$mulligan_path && mulligan_overlay)
+  [ ! -d "$mulligan_work/bin" ] || PATH=$mulligan_work/bin:$PATH
+  mulligan_command
+}
+
+# SIGNAL. Where the backend signals every process, a second TERM would make some programs quit unsaved.
+mulligan_pass_on() {
+  mulligan_interrupted=yes
+  case $1 in TERM | "$mulligan_warning") mulligan_stopped=yes ;; esac
+  case $1 in TERM | INT | HUP | QUIT) [ "$mulligan_is_signalled_alone" ] || [ "$1" = "$mulligan_warning" ] || return 0 ;; esac
+  kill -s "$1" "$mulligan_child" 2>/dev/null
+}
+
+mulligan_wait() {
+  while
+    mulligan_interrupted=''
+    wait "$mulligan_child" 2>/dev/null
+    mulligan_status=$?
+    [ -n "$mulligan_interrupted" ] && kill -0 "$mulligan_child" 2>/dev/null
+  do :; done
+}
+
+mulligan_run() {
+  mulligan_stopped='' mulligan_child=''
+  set +e
+  for mulligan_signal in TERM INT HUP QUIT USR1 USR2 XCPU $mulligan_warning; do
+    trap "mulligan_pass_on $mulligan_signal" "$mulligan_signal"
+  done
+  { (set -e; mulligan_attempt) <&9 9<&- & } 9<&0
+  mulligan_child=$!
+  mulligan_wait
+  trap '' TERM INT HUP QUIT USR1 USR2 XCPU $mulligan_warning
+  mulligan_finish "$mulligan_status$mulligan_stopped"
+  [ $? = 0 ] || [ "$mulligan_status" != 0 ] || mulligan_status=1
+  exit "$mulligan_status"
+}
+
+mulligan_name_the_copy() {
+  MULLIGAN_BUNDLE=$mulligan_work/tree/$mulligan_nest
+  export MULLIGAN_BUNDLE
+}
+
+mulligan_salvage() {
+  mulligan_name_the_copy
+  set +e
+  mulligan_finish killed
+}
+
+mulligan_run_on_shared_disk() {
+  mulligan_lacking=$(mulligan_missing_tool)
+  [ -z "$mulligan_lacking" ] || mulligan_fail "$mulligan_lacking: command not found. A bundle needs it."
+  [ ! -d "$mulligan_work" ] || mulligan_salvage
+  mulligan_name_the_copy
+  mkdir -p "$mulligan_work"
+  printf '%s\n' "$mulligan_settings" >"$mulligan_work/settings"
+  mulligan_is_signalled_alone=$([ "$PPID" != 1 ] || echo "by a container's init")
+  mulligan_run
+}
+
+# SHA256 ROOT HOME KEPT. Its live files are those of the directory where it starts, which may be a volume.
+mulligan_run_elsewhere() {
+  mulligan_work=$(mulligan_temporary)
+  mulligan_archive=$mulligan_work/archive
+  mulligan_root=$mulligan_start/$2 mulligan_home=$mulligan_start/$3
+  mulligan_root=${mulligan_root%/.} mulligan_home=${mulligan_home%/.}
+  mulligan_records=$mulligan_start/.mulligan/bundles/records-$1
+  mulligan_made=$mulligan_records/made
+  mulligan_kept=$mulligan_start/$4/${mulligan_work##*/}
+  mulligan_note=/dev/null mulligan_leaves_link=''
+  mulligan_is_signalled_alone=$([ "$PPID" = 1 ] || echo "except by a pod's process 1")
+  mulligan_name_the_copy
+  mulligan_download "$1"
+  # Without a bundle, nothing could be written to a read-only directory either.
+  if [ -w "$mulligan_start" ]; then
+    mulligan_lacking=$(mulligan_missing_tool)
+    [ "$mulligan_lacking" ] || mulligan_run
+    echo "mulligan: this machine has no $mulligan_lacking, so only what is written under a link outlasts the copy" >&2
+  fi
+  mulligan_unpack
+  mulligan_links
+  mulligan_install
+  mulligan_command
 }

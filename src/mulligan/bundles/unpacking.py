@@ -1,34 +1,114 @@
-"""A command, as shell text that first unpacks its bundle. The machine needs only sh, tar and gzip."""
+"""A command, as shell text that unpacks its bundle, runs it there, and delivers the files that it wrote.
+
+The machine needs no Python. unpack.sh, overlay.sh and deliver.sh hold the logic, and this module their settings.
+"""
 
 import os
 from base64 import b64encode
+from collections.abc import Mapping
 from functools import cache, lru_cache
 from importlib.resources import files
 from shlex import join, quote
 
+from msgspec import Struct
+
+from mulligan.bundles.hints import read_hints
 from mulligan.bundles.places import place_of, root_of, store_of
+from mulligan.bundles.records import as_lines, key_of, made_list, write_whole
+from mulligan.bundles.shelf import Site
 from mulligan.model.jobs import Bundle, Command, Script
+from mulligan.model.transfers import KEPT_DIRECTORY
 from mulligan.model.units import KIB
 
 SUFFIX = ".tar.gz"
 LARGEST_INLINE = 64 * KIB  # With its encoding and the command, it must fit Linux's 128K for one argument.
+PACKED_AT = 946684800  # The time of every file in an archive. Tools that build wheels refuse dates before 1980.
+_SCRIPTS = ("unpack.sh", "overlay.sh", "deliver.sh")
 
 
-def bundled(command: Command, workdir: str, bundle: Bundle, directory: str, archive: str, copy: str | None) -> str:
-    """To be started in `directory`, or in what stands for it. Without `copy`, nothing of this disk is needed."""
-    if copy is None:
-        unpack = [_fetch(bundle, directory, archive), f"mulligan_download {quote(_digest(archive))}"]
-    else:
-        unpack = [f"mulligan_{'own' if bundle.install else 'shared'}_copy {join([archive, copy])}"]
-    root = os.path.relpath(root_of(bundle, directory), directory)
-    links = [f"mulligan_link {join([root, link])}" for link in bundle.link]
-    install = ['cd "$MULLIGAN_BUNDLE"', f"eval {quote(bundle.install)} >&2 </dev/null"] if bundle.install else []
+class Terms(Struct, frozen=True):
+    """What a run says about an attempt, beyond its command."""
+
+    outputs: tuple[str, ...] = ()  # Absolute.
+    keeps_outputs: bool = False
+    warning: str = ""  # The name of the signal that warns of the time limit.
+    name: str = ""  # That of its folder of kept files.
+
+
+_NO_TERMS = Terms()
+
+
+def bundled(
+    command: Command,
+    workdir: str,
+    bundle: Bundle,
+    directory: str,
+    archive: str,
+    site: Site | None,
+    terms: Terms = _NO_TERMS,
+) -> str:
+    """Return text to start in `directory`, or in what stands for it. Without `site`, it needs nothing of this disk."""
+    root = root_of(bundle, directory)
+    inside = place_of(workdir, bundle, directory)
+    # A command that would start outside the root starts at the top of the copy, which then stands for that place.
+    home = os.path.normpath(directory) if inside is None and workdir == "." else root
+    outputs = [os.path.relpath(output, home) for output in terms.outputs]
+    shown = os.path.join(directory, command.path) if isinstance(command, Script) else command
+    hints = read_hints(shown if isinstance(shown, str) else " ".join(shown), inside or ".", root, outputs)
+    names = os.path.realpath(home).strip("/").split("/")[-max(hints.levels_up, 1) :] if site else []
+    settings = {
+        "nest": "/".join(names) or "bundle",
+        "parents": as_lines("/".join([".."] * (level + 1)) for level in range(min(hints.levels_up, len(names)))),
+        "outputs": as_lines(output for output in outputs if output != "." and (site or not output.startswith("../"))),
+        "keeps_outputs": "yes" * terms.keeps_outputs,
+        "appended": as_lines(hints.appended),
+        "overwritten": as_lines(hints.overwritten),
+        "warning": terms.warning,
+    }
+    links = [f"mulligan_link {quote('./' + link)}" for link in bundle.link]
+    install = [f"eval {quote(bundle.install)} >&2 </dev/null"] if bundle.install else []
     start = [f"mulligan_enter {_workdir(workdir, bundle, directory)}", _start(command, bundle, directory)]
-    return "\n".join([_library(), "mulligan_links() {", *links, ":", "}", *unpack, *install, *start])
+    steps = [_function("links", links), _function("install", install), _function("command", start)]
+    if site:
+        settings |= _on_shared_disk(site, archive, root, home, directory, terms)
+        known = f". {quote(_saved_library(os.path.dirname(archive)))}\n{_assignments(settings)}"
+        return "\n".join(
+            [f"mulligan_settings={quote(known)}", 'eval "$mulligan_settings"', *steps, "mulligan_run_on_shared_disk"]
+        )
+    digest = os.path.basename(archive).removesuffix(SUFFIX)
+    places = [os.path.relpath(root, directory), os.path.relpath(home, directory)]
+    run = f"mulligan_run_elsewhere {join([digest, *places, KEPT_DIRECTORY])}"
+    return "\n".join([_library(), _assignments(settings), _fetch(bundle, directory, archive), *steps, run])
 
 
-def _digest(archive: str) -> str:
-    return os.path.basename(archive).removesuffix(SUFFIX)
+def salvage(work: str) -> None:
+    """Deliver the files of an attempt that was killed before it could, and remove its copy."""
+    import subprocess
+
+    text = '. "$0/settings" && mulligan_salvage'
+    subprocess.run(["sh", "-c", text, work], cwd="/", stdin=subprocess.DEVNULL, capture_output=True)
+
+
+def _on_shared_disk(site: Site, archive: str, root: str, home: str, directory: str, terms: Terms) -> dict[str, str]:
+    return {
+        "archive": archive,
+        "root": root,
+        "home": home,
+        "work": site.work,
+        "records": site.records,
+        "made": made_list(site.state, home),
+        "kept": os.path.join(directory, KEPT_DIRECTORY, terms.name or os.path.basename(site.work)),
+        "note": site.note,
+        "leaves_link": "yes" * bool(terms.name),
+    }
+
+
+def _assignments(settings: Mapping[str, str]) -> str:
+    return "\n".join(f"mulligan_{name}={quote(value)}" for name, value in settings.items())
+
+
+def _function(name: str, lines: list[str]) -> str:
+    return "\n".join([f"mulligan_{name}() {{", *(lines or [":"]), "}"])
 
 
 def _fetch(bundle: Bundle, directory: str, archive: str) -> str:
@@ -62,7 +142,24 @@ def _start(command: Command, bundle: Bundle, directory: str) -> str:
     return f"mulligan_shell -c -- {quote(command)}" if isinstance(command, str) else f"exec {join(command)}"
 
 
+def _saved_library(folder: str) -> str:
+    """Return a file that holds the scripts, which keeps them out of every attempt's command line."""
+    path = os.path.join(folder, _library_name())
+    if not os.path.exists(path):
+        write_whole(path, _library() + "\n")
+    return path
+
+
+@cache
+def _library_name() -> str:
+    return f"wrapper-{key_of(_library())}.sh"
+
+
 @cache
 def _library() -> str:
-    lines = (line.strip() for line in files(__package__).joinpath("unpack.sh").read_text().splitlines())
+    return "\n".join([*map(_code, _SCRIPTS), f"mulligan_follow={quote(_code('follow.sh'))}"])
+
+
+def _code(name: str) -> str:
+    lines = (line.strip() for line in files(__package__).joinpath(name).read_text().splitlines())
     return "\n".join(line for line in lines if line and not line.startswith("#"))

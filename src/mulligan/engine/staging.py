@@ -1,11 +1,14 @@
 """A launch with `inputs` or published `outputs`, for a backend that does not stage files by itself."""
 
+import os
+
 from msgspec.structs import replace
 
 from mulligan.backends.protocol import Handle, Launch
 from mulligan.backends.registry import backend_class
-from mulligan.model.transfers import NO_STAGING
-from mulligan.staging.kept import note_of, read_note
+from mulligan.engine.snapshots import work_directory
+from mulligan.model.transfers import KEPT_DIRECTORY, NO_STAGING
+from mulligan.staging.kept import attempt_name, note_of, read_note
 
 
 def staging_root(checkpoint: str, handle: Handle) -> str:
@@ -18,10 +21,20 @@ def staged(launch: Launch) -> Launch:
         return launch
     from mulligan.staging.orders import Order
 
-    order = Order(launch.staging, staging_root(launch.checkpoint or "", launch.handle), launch.outputs, launch.command)
-    return replace(launch, command=order.argv(), staging=NO_STAGING)
+    log = launch.handle.log
+    root = staging_root(launch.checkpoint or "", launch.handle)
+    kept = os.path.join(launch.directory or launch.workdir, KEPT_DIRECTORY, attempt_name(log))
+    order = Order(launch.staging, root, launch.outputs, launch.command, kept, note_of(log))
+    return replace(launch, command=order.argv(), env={**launch.env, **order.env()}, staging=NO_STAGING)
 
 
 def kept_files(log: str) -> list[tuple[str, str]]:
-    """List what an ended attempt's wrapper kept instead of delivering: each absolute path, and what it is."""
+    """List what an ended attempt's wrapper kept instead of delivering: each absolute path, and what it is.
+
+    If a bundled attempt was killed outright, this first does what its wrapper could not: it delivers the new files.
+    """
+    if os.path.exists(f"{work_directory(log)}/settings"):
+        from mulligan.bundles.unpacking import salvage
+
+        salvage(work_directory(log))
     return read_note(note_of(log))

@@ -7,9 +7,10 @@ from itertools import count
 from msgspec import Struct
 from msgspec.structs import replace
 
+KEPT_DIRECTORY = ".mulligan-kept"  # Beside the jobs file. `clean` never touches it.
 _URL = re.compile(r"(?:[A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]*://")
 _PASSWORD = re.compile(r"(://[^/:@]*:)[^/]*@")
-_QUERY = re.compile(r"(https?://[^?\s]*)\?[^\s'\"]*")
+_QUERY = re.compile(r"(https?://[^?\s]*|://[^?\s]*(?=\?[\w-]+=))\?[^\s'\"]*")
 
 
 class Transfer(Struct, frozen=True):
@@ -24,6 +25,10 @@ class Transfer(Struct, frozen=True):
     @property
     def is_pattern(self) -> bool:
         return "*" in self.name
+
+    @property
+    def is_many(self) -> bool:
+        return self.is_directory or self.is_pattern
 
     @property
     def name(self) -> str:

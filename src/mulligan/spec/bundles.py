@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from mulligan.bundles.places import place_of
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import Bundle, Entry, Script
+from mulligan.model.transfers import censored
 from mulligan.spec.files import Folder, at_home
 from mulligan.spec.nodes import Node
 from mulligan.spec.wording import quoted
@@ -27,7 +28,7 @@ def read_bundle(node: Node, folder: Folder) -> Bundle | None:
         "extra": lambda node: tuple(_existing(item, folder) for item in node.items()),
         "link": _links,
         "install": Node.filled,
-        "store": Node.filled,
+        "store": _store,
         "fetch": Node.filled,
     }
     written = node.read(readers, "{exclude: [docs], install: pip install .}")
@@ -38,24 +39,12 @@ def read_bundle(node: Node, folder: Folder) -> Bundle | None:
 
 def with_bundle(entry: Entry, bundle: Bundle, node: Node, folder: Folder) -> Entry:
     """`node` is the job's."""
-    for output in entry.outputs:
-        place = place_of(output, bundle, folder.path)
-        if place and not output.startswith(("/", "~/", "{")) and not _is_linked(place, bundle):
-            top, slash, _ = place.partition("/")
-            fix = "Put it in a directory, and name that" if "{" in top else f"Name {quoted(top + slash)}"
-            raise node.error(
-                f"{quoted(output)} would be written in the bundle's copy. {fix} under the bundle's \"link\"."
-            )
     if not isinstance(entry.command, Script):
         return replace(entry, bundle=bundle)
     if place_of(entry.command.path, bundle, folder.path) is None:
         raise node.error(f'the script {quoted(entry.command.path)} is outside the bundle. Move it, or change "root".')
-    # An edit to it is an edit to the code, which only `retry` picks up.
+    # An edit to it is an edit to the code, which is compared with the snapshot.
     return replace(entry, bundle=bundle, command=Script(entry.command.path, entry.command.path))
-
-
-def _is_linked(place: str, bundle: Bundle) -> bool:
-    return any(_is_under(place, link) for link in bundle.link)
 
 
 def _is_under(place: str, link: str) -> bool:
@@ -68,6 +57,13 @@ def _root(node: Node, folder: Folder) -> str:
             f"there is no directory {quoted(folder.show(node.text()))} to bundle. Write `bundle: true`, or name one."
         )
     return os.path.normpath(node.text())
+
+
+def _store(node: Node) -> str:
+    store = node.filled()
+    if censored(store) != store:
+        raise node.error(f"{quoted(censored(store))} has a secret in it. Put that in fsspec's configuration.")
+    return store
 
 
 def _existing(node: Node, folder: Folder) -> str:

@@ -86,7 +86,7 @@ class StagingCheck:
 def _lack(protocol: str) -> str | None:
     """Found now, since an output's would otherwise show only once the work is done."""
     if find_spec("fsspec") is None:
-        return "needs fsspec: pip install 'mulligan[urls]'"
+        return "needs a package: pip install fsspec"
     from fsspec.registry import known_implementations, registry  # type: ignore[import-untyped]
 
     if protocol in registry:

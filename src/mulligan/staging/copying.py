@@ -5,7 +5,7 @@ import re
 from posixpath import dirname, join
 
 from mulligan.model.transfers import Transfer
-from mulligan.staging.stores import Disk, Store, locate
+from mulligan.staging.stores import Disk, Draft, Remote, Store, locate
 
 
 def fetch(transfer: Transfer, local: str) -> None:
@@ -18,10 +18,19 @@ def fetch(transfer: Transfer, local: str) -> None:
         store.get(source, target)
 
 
-def publish(transfer: Transfer, local: str) -> None:
+def publish(transfer: Transfer, local: str, drafts: dict[str, Draft]) -> None:
+    """Upload the files, or write drafts of those that go to a disk, and add them to `drafts` by their paths."""
     store, path = locate(transfer.url)
     for source, target in _pairs(transfer, Disk(), local, path):
-        store.put(source, target)
+        if isinstance(store, Remote):
+            store.put(source, target)
+        else:
+            drafts.setdefault(target, Draft(target)).write(source)
+
+
+def written_files(transfer: Transfer, local: str) -> list[str]:
+    """List the files that `publish` takes."""
+    return [source for source, _ in _pairs(transfer, Disk(), local, local)]
 
 
 def was_written(transfer: Transfer, local: str) -> bool:

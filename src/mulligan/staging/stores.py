@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from typing import Any, Protocol
 
 from mulligan.model.transfers import is_url
@@ -12,8 +13,6 @@ class Store(Protocol):
         """Relative to the folder."""
 
     def get(self, path: str, local: str) -> None: ...
-
-    def put(self, local: str, path: str) -> None: ...
 
 
 class Disk:
@@ -30,16 +29,37 @@ class Disk:
     def get(self, path: str, local: str) -> None:
         shutil.copy(path, local)
 
-    def put(self, local: str, path: str) -> None:
-        """Under another name first, so that nobody sees half a file."""
-        folder = os.path.dirname(path)
-        os.makedirs(folder, exist_ok=True)
-        draft = os.path.join(folder, f".mulligan-{os.urandom(6).hex()}")
-        try:
-            os.replace(shutil.copy(local, draft), path)
-        finally:
-            if os.path.exists(draft):
-                os.unlink(draft)
+
+class Draft:
+    """A file's new contents, beside it under another name, so that nobody sees half a file.
+
+    As with a write in place, a file that is there keeps its permissions and its group, and a link stays a link.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = os.path.realpath(path)
+        self._draft = os.path.join(os.path.dirname(self._path), f".mulligan-{os.urandom(6).hex()}")
+
+    def write(self, local: str) -> None:
+        if os.path.exists(self._path) and not os.path.isfile(self._path):  # A device or a pipe cannot be replaced.
+            with open(local, "rb") as source, open(self._path, "wb") as target:
+                shutil.copyfileobj(source, target)
+            return
+        os.makedirs(os.path.dirname(self._path), exist_ok=True)
+        os.close(os.open(self._draft, os.O_CREAT, 0o600))
+        shutil.copyfile(local, self._draft)
+        if os.path.exists(self._path):
+            with suppress(OSError):
+                os.chown(self._draft, -1, os.stat(self._path).st_gid)
+        shutil.copymode(self._path if os.path.exists(self._path) else local, self._draft)
+
+    def commit(self) -> None:
+        if os.path.exists(self._draft):
+            os.replace(self._draft, self._path)
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            os.unlink(self._draft)
 
 
 class Remote:
@@ -68,11 +88,11 @@ class Remote:
         self._fs.put_file(local, path)
 
 
-def locate(url: str) -> tuple[Store, str]:
+def locate(url: str) -> tuple[Disk | Remote, str]:
     """Only a URL that is not a file's needs fsspec."""
     if not is_url(url) or url.startswith("file://"):
         return Disk(), url.removeprefix("file://")
     from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 
     filesystem, path = url_to_fs(url)
-    return Remote(filesystem), path
+    return Disk() if filesystem.protocol == ("file", "local") else Remote(filesystem), path

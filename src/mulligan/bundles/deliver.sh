@@ -1,0 +1,336 @@
+# Moves what an attempt wrote in its copy to where it would be without a bundle. overlay.sh describes the lists.
+#
+# It takes no lock. `mv -n` decides which of two attempts makes a new file, and the other one fails and is retried.
+# A file that cannot be delivered goes to $mulligan_kept, and is listed in $mulligan_note.
+# These lists outlast the attempt:
+#   $mulligan_made                what jobs have made, which no snapshot takes
+#   $mulligan_records/changed/*   files of the snapshot that this run's jobs have changed, which are live from then on
+#   $mulligan_records/delivered   each path that this run's jobs have delivered, in order
+#   $mulligan_records/appended    live files to which they append through a link
+#   $mulligan_records/edited-*    files that a job would have replaced, had a person not edited them since that snapshot
+
+mulligan_is_success() { [ "$outcome" = 0 ] && [ ! -e "$work/refused" ]; }
+
+# PATH PHRASE
+mulligan_list_kept() { printf '%s\0%s\0' "$1" "$2" >>"$mulligan_note"; }
+
+# FILE PATH PHRASE
+mulligan_keep() {
+  local to="$mulligan_kept/${2#./}"
+  case $2 in ./../*) to=$mulligan_kept/outside/${2##*/../} ;; esac
+  while mulligan_exists "$to"; do to=$to~; done
+  mkdir -p "${to%/*}"
+  [ -e "${mulligan_kept%/*}/.gitignore" ] || echo '*' >"${mulligan_kept%/*}/.gitignore"
+  mulligan_list_kept "$to" "$3"
+  mv "$1" "$to"
+  kept_at=$to
+}
+
+# FILE PATH
+mulligan_withhold() {
+  mulligan_keep "$1" "$2" "a failed attempt's version of ${2#./}"
+  [ "$outcome" = 0 ] || : >"$work/withheld"
+}
+
+mulligan_was_delivered() {
+  awk -v old="$(cat "$work/delivered")" 'NR > old + 0' "$mulligan_records/delivered" 2>/dev/null >"$work/since" || :
+  mulligan_is_under "$work/since" "$1"
+}
+
+# LIST PATH. Says whether the path, or a folder above it, is in the list.
+mulligan_is_under() {
+  until mulligan_is_in "$1" "$2"; do
+    case $2 in ./*/*) set -- "$1" "${2%/*}" ;; *) return 1 ;; esac
+  done
+}
+
+# FILE PATH LIVE. Deals with a file that somebody else has written too.
+mulligan_conflict() {
+  if [ -f "$1" ] && cmp -s "$1" "$3"; then
+    rm -f "$1"
+  elif [ "$outcome" != 0 ]; then
+    mulligan_withhold "$1" "$2"
+  elif ! mulligan_was_delivered "$2"; then
+    mulligan_keep "$1" "$2" "the job's version of ${2#./}, which was edited after the snapshot"
+    echo "mulligan: error: ${2#./} was edited after the snapshot, so it was not replaced. The job's is $kept_at" >"$work/edited"
+    mulligan_record "$mulligan_records/edited-${mulligan_archive##*/}" "$2"
+    : >"$work/refused"
+  elif printf %s "$mulligan_overwritten" | mulligan_is_in - "$2"; then
+    mv -f "$1" "$3"
+  else
+    mulligan_withhold "$1" "$2"
+    echo "mulligan: error: ${2#./} is temporarily unavailable, since another job wrote it at the same time" >"$work/refused"
+  fi
+}
+
+# FILE PATH LIVE. Puts a file in the place of an entry that the job could see.
+mulligan_replace() {
+  if mulligan_was_delivered "$2" || mulligan_is_folder "$3" || { [ "$3" -nt "$1" ] && [ "$3" -nt "$work/started" ]; }; then
+    mulligan_conflict "$@"
+    return
+  fi
+  if [ "$3" -nt "$work/started" ] && ! mulligan_is_under "$mulligan_made" "$2"; then
+    mulligan_keep "$3" "$2" "an earlier version of ${2#./}, which the job replaced"
+  fi
+  mulligan_record "$mulligan_records/delivered" "$2"
+  if mulligan_is_folder "$1"; then rm -f "$3"; fi
+  mv -f "$1" "$3"
+}
+
+# FOLDER PATH LIVE. Moves the folder's entries into the live one.
+mulligan_merge() {
+  local from="$1" place="$2" to="$3" entry name
+  mkdir -p "$to" "$mulligan_records" "${mulligan_made%/*}"
+  rm -rf "$from/__pycache__"
+  for entry in "$from"/* "$from"/.[!.]* "$from"/..?*; do
+    if mulligan_exists "$entry" && ! mulligan_exists "$to/${entry##*/}"; then printf '%s\0' "$place/${entry##*/}"; fi
+  done | mulligan_lines >"$work/new"
+  cat "$work/new" >>"$mulligan_made"
+  cat "$work/new" >>"$mulligan_records/delivered"
+  awk '{ sub(/.*\//, "./"); print }' "$work/new" | (cd "$from" && export to && mulligan_each 'mv -n "$@" "$to/" || :')
+  for entry in "$from"/* "$from"/.[!.]* "$from"/..?*; do
+    mulligan_exists "$entry" || continue
+    name=${entry##*/}
+    mulligan_exists "$to/$name" || mulligan_fail "error: cannot write $to/$name"
+    if [ "$name" = .git ] || [ "$name" = .mulligan ]; then
+      mulligan_keep "$entry" "$place/$name" "the $name that the job made"
+    elif mulligan_is_folder "$entry" && [ -d "$to/$name" ]; then
+      mulligan_merge "$entry" "$place/$name" "$to/$name"
+    elif mulligan_is_success && mulligan_is_under "$work/others" "$place/$name"; then
+      mulligan_replace "$entry" "$place/$name" "$to/$name"
+    elif [ -f "$entry" ] && printf %s "$mulligan_appended" | mulligan_is_in - "$place/$name"; then
+      cat "$entry" >>"$to/$name"
+      rm "$entry"
+    else
+      mulligan_conflict "$entry" "$place/$name" "$to/$name"
+    fi
+  done
+  rmdir "$from"
+}
+
+# LIVE PATH. Removes what the job removed. In a folder, what was written since it started may be another job's.
+mulligan_remove() {
+  local entry
+  if mulligan_is_folder "$1" && { [ "${3-}" ] || [ "$(find "$1" -newer "$work/started" | head -n 1)" ]; }; then
+    for entry in "$1"/* "$1"/.[!.]* "$1"/..?*; do
+      if mulligan_is_folder "$entry" || { mulligan_exists "$entry" && [ ! "$entry" -nt "$work/started" ]; }; then
+        mulligan_remove "$entry" "$2/${entry##*/}"
+      fi
+    done
+    [ "${3-}" ] || rmdir "$1" 2>/dev/null || :
+  elif mulligan_is_under "$mulligan_made" "$2"; then
+    rm -rf "$1"
+  elif mulligan_exists "$1"; then
+    mulligan_keep "$1" "$2" "${2#./}, which the job removed"
+  fi
+}
+
+# Sets $live to the target of the link at $path.
+mulligan_locate() {
+  live=$mulligan_home/$path
+  if [ "$mulligan_home" != "$mulligan_root" ] && mulligan_is_in "$work/rooted" "$path"; then live=$mulligan_root/$path; fi
+}
+
+# Leaves only what the job wrote in the copy. It lists what the job changed, deleted or unlinked.
+mulligan_strip() {
+  mulligan_sums | mulligan_without "$work/sums" | while IFS= read -r line; do
+    case $line in \\*) printf '%b\0' "${line#*  }" ;; *) printf '%s\0' "${line#*  }" ;; esac
+  done | mulligan_lines >"$work/edits"
+  while mulligan_next; do
+    if [ -L "$path" ] || ! mulligan_is_inside "$path"; then printf '%s\0' "$path"; fi
+  done <"$work/files" | mulligan_lines >"$work/relinked"
+  while mulligan_next; do [ -f "$path" ] || printf '%s\0' "$path"; done <"$work/files" | mulligan_lines >"$work/gone"
+  cat "$work/gone" "$work/relinked" >"$work/deleted"
+  mulligan_without "$work/edits" "$work/deleted" <"$work/files" | mulligan_each 'rm -f "$@"'
+  while mulligan_next; do
+    mulligan_locate
+    if [ -L "$path" ] && mulligan_is_inside "$path" && { [ "$path" -ef "$live" ] || [ "$(readlink "$path")" = "$live" ]; }; then
+      printf '%s\0' "$path" >&3
+    else
+      printf '%s\0' "$path"
+    fi
+  done <"$work/links" 3>"$work/intact" | mulligan_lines >"$work/unlinked"
+  while mulligan_next; do
+    if [ -L "$path" ] && mulligan_is_inside "$path"; then printf '%s\0' "$path"; fi
+  done <"$work/symlinks" >>"$work/intact"
+  mulligan_lines <"$work/intact" | mulligan_each 'rm -f "$@"'
+  # Caches, and what the job added to an environment that `install` made, are no results.
+  mulligan_without "$work/snapshot" <"$work/files" | awk 'sub(/\/(pyvenv\.cfg|conda-meta\/history)$/, "") && $0 != "."' |
+    mulligan_each 'rm -rf "$@"'
+  find . -name __pycache__ -type d -prune -exec rm -rf {} +
+  while mulligan_next; do
+    if mulligan_is_inside "$path"; then printf '%s\0' "$path"; fi
+  done <"$work/folders" | mulligan_lines | mulligan_each 'rmdir "$@" 2>/dev/null || :'
+}
+
+# Gives the job's own links their live targets. Where it moved or copied one of ours, it meant the file behind it.
+mulligan_resolve_links() {
+  local target
+  mulligan_find . -type l >"$work/new"
+  while mulligan_next; do
+    target=$(readlink "$path")
+    case $target in
+      "$MULLIGAN_BUNDLE"/*) ln -sfn "$mulligan_home/${target#"$MULLIGAN_BUNDLE"/}" "$path" ;;
+      "$mulligan_home"/./* | "$mulligan_root"/./*)
+        rm "$path"
+        if ! mulligan_is_success || [ ! -e "$target" ]; then continue; fi
+        if mulligan_is_in "$work/unlinked" "./${target#*/./}"; then mv "$target" "$path"; else cp -RHp "$target" "$path"; fi
+        ;;
+    esac
+  done <"$work/new"
+}
+
+# An attempt that deletes code is taken to be clearing its copy, so none of its deletions reach the live files.
+mulligan_deletes_code() {
+  mulligan_without "$work/copied" <"$work/deleted" | while mulligan_next; do
+    if [ -f "$mulligan_root/$path" ] && [ -x "$mulligan_root/$path" ]; then echo .sh; else printf '%s\n' "$path"; fi
+  done | grep -E '\.(sh|bash|py|ipynb|[Rr]|Rmd|jl|pl|pm|rb|js|ts|lua|awk|sql|c|h|cc|cpp|cu|go|rs|java|smk|nf|sbatch)$|(Make|Snake)file$|^\./[^/]*\.(ya?ml|toml)$' >/dev/null
+}
+
+mulligan_deliver_unlinked() {
+  while mulligan_next; do
+    mulligan_locate
+    if [ -f "$path" ] || [ -L "$path" ]; then
+      if mulligan_exists "$live"; then mulligan_replace "$path" "$path" "$live"; fi
+      continue
+    fi
+    if [ -d "$path" ] && ! mulligan_is_success; then
+      mulligan_withhold "$path" "$path"
+      continue
+    fi
+    if mulligan_is_success && [ -z "$is_clearing" ]; then
+      stays=$([ ! -d "$path" ] && ! mulligan_is_in "$work/rooted" "$path" || echo yes)
+      mulligan_remove "$live" "$path" "$stays"
+    fi
+    if [ -d "$path" ]; then mulligan_merge "$path" "$path" "$live"; fi
+  done <"$work/unlinked"
+}
+
+# Sets $base to the file at $path as the attempt first had it, and $live to the real one.
+mulligan_find_base() {
+  base=$work/base/$path live=$mulligan_root/$path
+  [ -f "$base" ] || [ -d "$work/pristine" ] || { mkdir "$work/pristine" && tar -xzf - -C "$work/pristine" <"$mulligan_archive"; }
+  [ -f "$base" ] || base=$work/pristine/$path
+}
+
+mulligan_record_change() {
+  mulligan_record "$mulligan_records/changed/${work##*/}" "$path"
+  mulligan_record "$mulligan_records/delivered" "$path"
+}
+
+# FILE. Says whether the job only added to the end of $base.
+mulligan_is_append() {
+  if printf %s "$mulligan_overwritten" | mulligan_is_in - "$path"; then return 1; fi
+  [ -s "$base" ] || printf %s "$mulligan_appended" | mulligan_is_in - "$path" || return 1
+  [ "$(head -c "$(($(wc -c <"$base") + 0))" "$1" 2>/dev/null | cmp -s - "$base" && echo same)" ] || [ ! -s "$base" ]
+}
+
+# FILE. Replaces the contents of $live at once. Its permissions stay, and so does a link that leads to it.
+mulligan_rewrite() {
+  local real draft
+  real=$(readlink -f "$live")
+  draft=${real%/*}/.mulligan-${work##*/}
+  cp -p "$real" "$draft"
+  chmod u+w "$draft"
+  cat "$1" >"$draft"
+  mv -f "$draft" "$real"
+}
+
+# FILE. Delivers the job's version of the file at $path, which the copy began with.
+mulligan_deliver_edit() {
+  if ! mulligan_is_success && ! mulligan_is_in "$work/copied" "$path"; then
+    mulligan_withhold "$1" "$path"
+  elif [ -f "$live" ] && mulligan_is_append "$1"; then
+    mulligan_record_change
+    tail -c "+$(($(wc -c <"$base") + 1))" "$1" >>"$live"
+  elif cmp -s "$base" "$live" && ! mulligan_is_in "$work/personal" "$path"; then
+    mulligan_record_change
+    mulligan_rewrite "$1"
+  elif ! mulligan_exists "$live" || cmp -s "$1" "$live"; then
+    mulligan_record_change
+    mkdir -p "${live%/*}"
+    mv -n "$1" "$live" || [ -e "$live" ]
+  else
+    mulligan_conflict "$1" "$path" "$live"
+  fi
+  rm -f "$1"
+}
+
+mulligan_deliver_deletions() {
+  mulligan_is_success && [ -z "$is_clearing" ] || return 0
+  mulligan_without "$work/personal" <"$work/deleted" >"$work/new"
+  while mulligan_next; do
+    mulligan_find_base
+    if cmp -s "$base" "$live"; then
+      mulligan_record_change
+      mulligan_remove "$live" "$path"
+    fi
+  done <"$work/new"
+}
+
+# The tree first moves beside the live files, so that each later step is a rename, and nobody sees half a file.
+mulligan_deliver() {
+  cd "$MULLIGAN_BUNDLE"
+  mulligan_strip
+  is_clearing=$(! mulligan_deletes_code || echo yes)
+  cd "$work"
+  if [ -s unlinked ] || ! rmdir -p "tree/$mulligan_nest" 2>/dev/null; then
+    mkdir -p "tree/$mulligan_nest" "$mulligan_home"
+    incoming=$(mktemp -d "$mulligan_home/.mulligan-incoming.XXXXXX")
+    mulligan_list_kept "$incoming" "files that the attempt could not deliver"
+    mv tree "$incoming/"
+    cd "$incoming/tree/$mulligan_nest"
+    mulligan_deliver_tree
+    cd "$work"
+    rm -rf "$incoming"
+  else
+    mulligan_deliver_deletions
+  fi
+}
+
+mulligan_deliver_tree() {
+  local from="$incoming/tree/$mulligan_nest" place=.
+  mulligan_resolve_links
+  [ "$outcome" != killed ] || [ "$mulligan_keeps_outputs" ] || printf %s "$mulligan_outputs" | while mulligan_next; do
+    if mulligan_exists "$path" && mulligan_is_inside "$path"; then mulligan_withhold "$path" "$path"; fi
+  done
+  # Edits go last, so that an attempt which is refused, and then retried, does not append twice.
+  mulligan_without "$work/deleted" <"$work/edits" | while mulligan_next; do
+    mulligan_find_base
+    if [ -f "$base" ] && [ -f "$path" ]; then
+      mkdir -p "$incoming/edits/${path%/*}"
+      mv "$path" "$incoming/edits/$path"
+    fi
+  done
+  mulligan_deliver_deletions
+  mulligan_deliver_unlinked
+  cd "$incoming"
+  while [ "$from" != "$incoming" ]; do
+    mulligan_merge "$from" "$place" "$mulligan_home/$place"
+    from=${from%/*} place=$place/..
+  done
+  while mulligan_next; do
+    mulligan_find_base
+    if [ -f "$incoming/edits/$path" ]; then mulligan_deliver_edit "$incoming/edits/$path"; fi
+  done <"$work/edits"
+}
+
+# OUTCOME is 0 for a success, and "killed" if the attempt could not do this itself. It fails if a result is undelivered.
+# A link takes the copy's place, since results may hold absolute paths into it.
+mulligan_finish() (
+  set -e
+  export LC_ALL=C
+  outcome=$1 work=$mulligan_work
+  [ -d "$work" ] || mulligan_fail "error: the bundle's copy was moved or deleted while the job ran in it"
+  if [ -e "$work/ready" ] && [ -d "$MULLIGAN_BUNDLE" ]; then mulligan_deliver </dev/null >&2; fi
+  cat "$work/refused" "$work/edited" >&2 2>/dev/null || :
+  status=0
+  if [ -e "$work/refused" ] || [ -e "$work/withheld" ]; then status=1; fi
+  cd /
+  rm -rf "$work" 2>/dev/null || { chmod -R u+rwx "$work" && rm -rf "$work"; }
+  if [ "$outcome" = 0 ] && [ "$mulligan_leaves_link" ]; then
+    mkdir -p "${MULLIGAN_BUNDLE%/*}"
+    ln -s "$mulligan_home" "$MULLIGAN_BUNDLE"
+  fi
+  exit "$status"
+)

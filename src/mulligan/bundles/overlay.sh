@@ -1,0 +1,200 @@
+# Makes the live files that are not in the snapshot visible in the copy, and records how the copy began.
+#
+# Paths are relative to the copy and start with "./". So a link made here has "/./" in its target, which tells it from
+# the job's own. These lists in $mulligan_work have a path on each line, with \001 for a line break in a name:
+#   snapshot  what the archive held
+#   others    the live entries beside those, when the attempt started
+#   rooted    links to $mulligan_root. All others are to $mulligan_home, which is usually the same directory
+#   links     every link made here
+#   copied    live files that are copied, and not linked
+#   personal  those of them that a person has written since the snapshot, which the job cannot replace
+#   files     every file in the copy once `install` has run, and `folders` and `symlinks` likewise
+
+mulligan_lines() { tr '\000\n' '\n\001'; }
+mulligan_each() { tr '\n\001' '\000\n' | xargs -0 sh -c '[ $# = 0 ] || { '"$1"'; }' sh; }
+mulligan_find() { find "$@" -print0 | mulligan_lines; }
+mulligan_exists() { [ -e "$1" ] || [ -L "$1" ]; }
+mulligan_is_folder() { [ -d "$1" ] && [ ! -L "$1" ]; }
+mulligan_is_in() { grep -qxFe "$(printf '%s\0' "$2" | mulligan_lines)" "$1" 2>/dev/null; }
+
+# Prints the lines of its input that are in none of the files.
+mulligan_without() {
+  awk '!input { known[$0]; next } !($0 in known)' "$@" input=1 -
+}
+
+mulligan_among() { awk '!input { known[$0]; next } $0 in known' "$1" input=1 -; }
+mulligan_unique() { awk '!seen[$0]++'; }
+
+# Reads a line into $path.
+mulligan_next() {
+  IFS= read -r path || return
+  case $path in *"$mulligan_break"*)
+    path=$(printf '%s.' "$path" | tr '\001' '\n')
+    path=${path%.}
+  esac
+}
+mulligan_break=$(printf '\001')
+
+mulligan_missing_tool() {
+  for mulligan_tool in find xargs awk grep tr cmp readlink; do
+    mulligan_has "$mulligan_tool" || { echo "$mulligan_tool"; return; }
+  done
+  mulligan_has sha1sum || mulligan_has shasum || echo sha1sum
+}
+
+mulligan_sums() {
+  if mulligan_has sha1sum; then set -- sha1sum; else set -- shasum; fi
+  mulligan_each "$1"' "$@" 2>/dev/null || :' <"$mulligan_work/files"
+}
+
+# PATH. Says whether the path is in the copy itself, and not behind a link.
+mulligan_is_inside() {
+  while [ "${1%/*}" != . ]; do
+    set -- "${1%/*}"
+    [ ! -L "$1" ] || return 1
+  done
+}
+
+# The files get the snapshot's time, so that make rebuilds what was built from an earlier one.
+mulligan_list_snapshot() {
+  export LC_ALL=C
+  : >"$mulligan_work/rooted"
+  : >"$mulligan_work/started"
+  cat "$mulligan_records/delivered" 2>/dev/null | wc -l >"$mulligan_work/delivered" || :
+  printf %s "$mulligan_outputs" | while mulligan_next; do
+    if mulligan_is_inside "$path"; then rm -rf "$path"; fi
+  done
+  find "$mulligan_records/changed" -type f -exec cat {} + 2>/dev/null | mulligan_unique >"$mulligan_work/changed" || :
+  while mulligan_next; do
+    if mulligan_exists "$path" && mulligan_is_inside "$path"; then
+      rm -rf "$path"
+      if mulligan_exists "$mulligan_root/$path"; then mulligan_link "$path"; fi
+    fi
+  done <"$mulligan_work/changed"
+  find . -type f -exec touch -r "$mulligan_archive" {} +
+  mulligan_find . >"$mulligan_work/snapshot"
+  { mulligan_find . -type d; printf %s "$mulligan_parents"; } >"$mulligan_work/places"
+}
+
+# FOLDER. Prints its live entries.
+mulligan_live_entries() {
+  for entry in "$mulligan_home/$1"/* "$mulligan_home/$1"/.[!.]* "$mulligan_home/$1"/..?*; do
+    case ${entry##*/} in .git | .hg | .mulligan | .mulligan-* | __pycache__) continue ;; esac
+    if mulligan_exists "$entry"; then printf '%s\0' "$1/${entry##*/}"; fi
+  done
+}
+
+# Prints the paths of its input that the snapshot did not leave out on purpose, and that no job is known to have written.
+mulligan_unexplained() {
+  [ -f "$mulligan_archive.others" ] && [ "$mulligan_home" = "$mulligan_root" ] || return 0
+  printf %s "$mulligan_outputs" >"$work/outputs"
+  cat "$mulligan_made" 2>/dev/null >"$work/made" || :
+  mulligan_without "$mulligan_archive.others" "$work/made" "$work/outputs" "$work/changed" | awk '!/^\.\/\.\.\//'
+}
+
+# Prints the paths of its input that are live files under 1M.
+mulligan_small() {
+  (cd "$mulligan_home" && mulligan_each 'find "$@" -prune -type f -size -2048 -print0 2>/dev/null || :') | mulligan_lines
+}
+
+mulligan_readable() {
+  while mulligan_next; do
+    if [ -f "$mulligan_home/$path" ] && [ -r "$mulligan_home/$path" ]; then printf '%s\0' "$path"; fi
+  done | mulligan_lines
+}
+
+# Chooses the live files to copy, since a write through a link could replace a person's edit.
+mulligan_choose_copies() {
+  cat "$mulligan_records/edited-${mulligan_archive##*/}" 2>/dev/null >"$work/met" || :
+  printf %s "$mulligan_overwritten" | awk '!/^\.\/\.\.\//' >"$work/overwritten"
+  [ "$mulligan_home" = "$mulligan_root" ] || : >"$work/overwritten"
+  mulligan_among "$work/overwritten" <"$work/absent" | mulligan_small >"$work/targets"
+  {
+    mulligan_among "$work/met" <"$work/absent"
+    mulligan_unexplained <"$work/absent" | mulligan_small
+    while mulligan_next; do
+      if [ -e "$mulligan_archive.others" ] && [ "$mulligan_home/$path" -nt "$mulligan_archive.others" ]; then
+        mulligan_is_in "$mulligan_records/delivered" "$path" || mulligan_is_in "$mulligan_records/appended" "$path" ||
+          printf '%s\0' "$path"
+      fi
+    done <"$work/targets" | mulligan_lines
+  } >"$work/personal"
+  cat "$work/personal" "$work/targets" | mulligan_unique | mulligan_readable >"$work/copied"
+}
+
+# Links each path of its input, with one command for each folder.
+mulligan_link_all() {
+  folder=.
+  set --
+  while mulligan_next; do
+    if [ "${path%/*}" != "$folder" ] || [ $# -ge 200 ]; then
+      [ $# = 0 ] || ln -s "$@" "$folder/"
+      folder=${path%/*}
+      set --
+    fi
+    set -- "$@" "$mulligan_home/$path"
+  done
+  [ $# = 0 ] || ln -s "$@" "$folder/"
+}
+
+mulligan_link_others() {
+  while mulligan_next; do mulligan_live_entries "$path"; done <"$work/places" | mulligan_lines >"$work/live"
+  mulligan_without "$work/snapshot" <"$work/live" >"$work/others"
+  mulligan_find . -type d -empty >"$work/empty"
+  # An empty folder is where results go, and one link to it is cheaper than a link to each of them.
+  while mulligan_next; do
+    if [ "$path" != . ] && [ -d "$mulligan_home/$path" ] && rmdir "$path"; then printf '%s\0' "$path"; fi
+  done <"$work/empty" | mulligan_lines >"$work/links"
+  mulligan_link_all <"$work/links"
+  while mulligan_next; do
+    if [ -d "${path%/*}" ] && mulligan_is_inside "$path" && ! mulligan_exists "$path"; then printf '%s\0' "$path"; fi
+  done <"$work/others" | mulligan_lines >"$work/absent"
+  mulligan_choose_copies
+  while mulligan_next; do
+    mkdir -p "$work/base/${path%/*}"
+    if cp -p "$mulligan_home/$path" "$work/base/$path"; then cp -p "$work/base/$path" "$path"; fi
+  done <"$work/copied"
+  mulligan_without "$work/copied" <"$work/absent" | tee -a "$work/links" | mulligan_link_all
+  printf %s "$mulligan_appended" | mulligan_among "$work/links" >"$work/appended"
+  while mulligan_next; do
+    mulligan_is_in "$mulligan_records/appended" "$path" || mulligan_record "$mulligan_records/appended" "$path"
+  done <"$work/appended"
+  # What is written through a link to a folder is not seen here, so the run's later snapshots must leave it all out.
+  mulligan_unexplained <"$work/links" | while mulligan_next; do
+    if [ -d "$path" ]; then mulligan_record "$mulligan_records/changed/${work##*/}" "$path"; fi
+  done
+}
+
+# LIST PATH
+mulligan_record() {
+  mkdir -p "${1%/*}"
+  printf '%s\0' "$2" | mulligan_lines >>"$1"
+}
+
+# Some tools act on a link itself, so `tar cf x out` would pack no results. follow.sh stands in front of them.
+mulligan_wrap_tools() {
+  mkdir "$work/bin"
+  printf '#!/bin/sh\n%s\n' "$mulligan_follow" >"$work/bin/.follow"
+  chmod +x "$work/bin/.follow"
+  for tool in find tar cp rsync du stat gzip gunzip pigz bzip2 xz zstd; do
+    if mulligan_has "$tool"; then ln -s .follow "$work/bin/$tool"; fi
+  done
+}
+
+mulligan_overlay() {
+  set -e +fu
+  export LC_ALL=C
+  IFS=' ' work=$mulligan_work
+  cd "$MULLIGAN_BUNDLE"
+  for list in others links copied personal; do : >"$work/$list"; done
+  [ "$mulligan_home" -ef / ] || mulligan_link_others
+  printf %s "$mulligan_outputs" | while mulligan_next; do [ -L "${path%/*}" ] || mkdir -p "${path%/*}"; done
+  mulligan_without "$work/links" <"$work/rooted" | mulligan_unique >"$work/absent"
+  cat "$work/absent" >>"$work/links"
+  [ ! -s "$work/links" ] || mulligan_wrap_tools
+  mulligan_find . -type f >"$work/files"
+  mulligan_find . -type l | mulligan_without "$work/links" >"$work/symlinks"
+  mulligan_find . -depth -type d >"$work/folders"
+  mulligan_sums >"$work/sums"
+  : >"$work/ready"
+}
