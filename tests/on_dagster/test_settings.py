@@ -105,6 +105,7 @@ def test_a_retried_run_climbs_only_as_far_as_the_step_fits():
         (Raised(asks_for_retry=True, retries=7, wait=30), True, "in 30s (transient retry 1 of 7"),
         (Raised(is_interrupt=True), True, "preempted: a signal from outside interrupted it -> retry"),
         (Raised(is_interrupt=True, retries=0), True, "preempted: a signal from outside interrupted it -> give up"),
+        (Raised(retry_after=45), True, "in 45s (error retry 1 of 5"),
         (Raised(forbids_retries=True), True, "does not allow retries"),
         (Raised(), False, "retries are disabled"),
     ],

@@ -153,7 +153,8 @@ class Brakes:
             self._say(spent)
         self._has_said_broke |= self._is_broke
         waiter = self._kept_back
-        self._post(paused or spent or (self._why_kept_back(waiter) if waiter and waiter.is_offered else None))
+        waiting = self._why_kept_back(waiter) if waiter and waiter.is_offered else None
+        self._post(paused or (None if self._graph.is_finished else spent) or waiting)
 
     def _post(self, notice: str | None) -> None:
         if notice != self._notice:

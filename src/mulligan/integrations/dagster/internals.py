@@ -27,6 +27,7 @@ from dagster_shared.error import SerializableErrorInfo
 from kubernetes.client import ApiClient
 from msgspec.structs import replace
 
+from mulligan.api.exceptions import retry_after
 from mulligan.integrations.dagster.records import Entry, Raised, Record, decode
 from mulligan.model.masking import mask
 
@@ -170,7 +171,7 @@ def intercept(run_id: str, step_key: str, hand_over: Callable[[Step, Raised, obj
             if isinstance(error, GeneratorExit) or (context.run_id, context.step.key) != (run_id, step_key):
                 raise
             info = serializable_error_info_from_exc_info(sys.exc_info())
-            if hand_over(Step(context), _raised(error), info):
+            if hand_over(Step(context), replace(_raised(error), retry_after=retry_after(error)), info):
                 taken.append(error)
                 return
             if isinstance(error, dagster.RetryRequested):

@@ -4,6 +4,7 @@ import os
 import random
 import time
 from collections.abc import Mapping
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from mulligan.model.decisions import Decision, History, Placement
 from mulligan.model.evidence import Basis, Diagnosis, Evidence, Verdict
 from mulligan.model.pools import Pool
 from mulligan.model.retry import Backoff, Budget, Retry
+from mulligan.policy.retry_after import not_before
 
 NOTHING_RAISED = Raised()
 
@@ -67,16 +69,17 @@ def judge(
     if diagnosis is None or (evidence.verdict and diagnosis.basis is not Basis.RULE):
         known = replace(evidence, verdict=evidence.verdict or _verdict(raised, failed.pool))
         diagnosis = diagnose(known, settings.rules, environments=[os.environ, env])
-    decision = policy.decide(
-        terms_of(settings, launched.first_rung, raised),
-        launched.history,
-        failed,
-        diagnosis,
+    decide = partial(
+        policy.decide,
+        history=launched.history,
+        failed=failed,
+        diagnosis=diagnosis,
         now=time.time(),
         luck=random.random(),
         started=evidence.started is not None,
         node=evidence.node,
     )
+    decision = not_before(raised.retry_after, terms_of(settings, launched.first_rung, raised), decide)
     if raised.forbids_retries or not may_retry:
         reason = "the op does not allow retries" if may_retry else "the executor's retries are disabled"
         decision = Decision(f"give up: {reason}", decision.history)

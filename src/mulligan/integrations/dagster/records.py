@@ -26,6 +26,7 @@ class Raised(Struct, frozen=True, tag=True, omit_defaults=True):
     asks_for_retry: bool = False  # The op itself raised `RetryRequested`.
     retries: int | None = None  # From that, or from the op's `RetryPolicy`; and so is the wait.
     wait: float | None = None
+    retry_after: float = 0  # What a server asked for.
     diagnosis: Diagnosis | None = None  # Made in the pod, since the event log has the exception only in masked form.
 
 
