@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "backends.wrapped_outputs")
 
 from kubernetes_lab import cluster, kubernetes_lab  # noqa: E402, F401
 from slurm_lab import new_slurm_lab, shared_slurm_lab, slurm  # noqa: E402, F401

@@ -35,4 +35,4 @@ def test_a_copy_installed_from_a_wheel_or_a_git_url_runs_its_main_job(project):
         assert "</script>" in (project.path / f"{name}.html").read_text()
 
     project.jobs({"job": {"run": "true", "image": "debian"}}, pools={"p": {"backend": "kubernetes"}})
-    assert "pip install 'mulligan[kubernetes]'" in run(mulligan, "run", "jobs.yaml", "--fresh", expect=2)
+    assert "pip install kubernetes" in run(mulligan, "run", "jobs.yaml", "--fresh", expect=2)

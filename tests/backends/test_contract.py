@@ -6,6 +6,8 @@ from mulligan.backends.protocol import Ended, Withdrawn
 from mulligan.model.causes import Cause
 from support import until, wait_until
 
+SLOW_COPY = "while read -r line; do sleep 0.4; echo $line; done"
+
 
 def test_a_success_has_its_times_and_place(bench):
     evidence = bench.run("true")
@@ -33,6 +35,22 @@ def test_arguments_and_variables_arrive_unchanged(bench):
 def test_missing_outputs_are_reported(bench):
     made, missing = (str(bench.project.path / name) for name in ("made", "missing"))
     assert bench.run("touch made", outputs=(made, missing)).missing_outputs == (missing,)
+
+
+def test_a_writer_finishes_while_a_monitor_is_stopped(bench):
+    monitor = "(while :; do echo alive; sleep 0.1; done) | cat > /dev/null &"
+    evidence = bench.run(
+        f"{monitor} mkfifo pipe; ({SLOW_COPY}) < pipe > o & seq 5 > pipe", outputs=(str(bench.project.path / "o"),)
+    )
+    assert evidence.succeeded
+    assert bench.project.lines("o") == ["1", "2", "3", "4", "5"]
+    assert evidence.remark.startswith("stopped what it left running: ")
+
+
+def test_writing_to_dev_stderr_keeps_the_log(bench):
+    handle = bench.submit("echo first; echo second > /dev/stderr; echo third")
+    assert bench.last(handle).evidence.remark is None
+    assert Path(handle.log).read_text() == "first\nsecond\nthird\n"
 
 
 def test_cancel_ends_it_with_that_verdict(bench):

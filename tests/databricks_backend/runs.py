@@ -63,6 +63,7 @@ class Run:
     def start(self):
         """The variables go through a shell, as the API's documentation says."""
         self.cluster["state"], self.started, self.phase, self.message = "RUNNING", now(), "RUNNING", "In run"
+        self.events.append(("RUNNING", self.started))
         variables = self.spec.get("spark_env_vars", {}).items()
         exports = "".join(f'export {name}="{SECRETS.get(value, value)}"\n' for name, value in variables)
         task = re.sub(r"\{\{job\.run_id\}\}", str(self.id), json.dumps(self.task))

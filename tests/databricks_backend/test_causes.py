@@ -126,3 +126,14 @@ def test_cancel_stops_a_run_that_an_earlier_controller_submitted(mulligan, servi
     mulligan("cancel")
     assert [run.result for run in service.runs] == ["CANCELED"]
     assert mulligan.history("cause") == ["cancelled"]
+
+
+def test_a_task_whose_cluster_was_ready_may_have_started(mulligan, service):
+    def is_lost_unreported(run):
+        run.boot()
+        run.events.append(("RUNNING", run.created))
+        run.lose_cluster("DRIVER_UNREACHABLE")
+
+    service.fates = [is_lost_unreported]
+    mulligan.run(run="true", retry=0, expect=1)
+    assert mulligan.history("cause") == ["node"]

@@ -152,4 +152,4 @@ def test_without_the_sdk_check_works_and_the_rest_names_the_extra(mulligan):
     mulligan.write(databricks=NOTEBOOK)
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert [line for line in done.stdout.splitlines() if line.startswith("status")] == [f"status {n}" for n in "022"]
-    assert done.stderr.count("pip install 'mulligan[databricks]'") == 2
+    assert done.stderr.count("pip install databricks-sdk") == 2

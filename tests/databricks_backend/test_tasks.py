@@ -94,3 +94,18 @@ def test_a_bundle_travels_with_the_command(mulligan):
     mulligan.project.write("data.txt", "from the bundle\n")
     mulligan.run(run="cat data.txt", bundle=True)
     assert mulligan.log() == "from the bundle\n"
+
+
+def test_a_python_scripts_writers_finish_and_its_partial_output_is_moved(mulligan, project):
+    script = """
+        import os, subprocess
+        writer = subprocess.Popen("sleep 1.5; cat", shell=True, stdin=subprocess.PIPE, stdout=open("o", "x"))
+        writer.stdin.write(b"whole")
+        writer.stdin.close()
+        if os.environ["MULLIGAN_ATTEMPT"] == "1":
+            raise ConnectionResetError
+    """
+    project.write("job.py", script)
+    mulligan.run(script="job.py", workdir=str(project.path), outputs=[str(project.path / "o")])
+    assert mulligan.history("exit_code") == [1, 0]
+    assert project.lines("o") == ["whole"]

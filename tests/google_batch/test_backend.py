@@ -60,7 +60,7 @@ QUOTA = "Quota checking process decides to delay scheduling for the job j due to
         ([QUOTA, NO_AGENT], "node", "roles/batch.agentReporter", True),
         ([QUOTA], "capacity", "inadequate quotas", False),
         (["Constraint constraints/compute.vmExternalIpAccess violated for project 1"], "config", "ExternalIp", False),
-        (["Task state is updated from PENDING to FAILED with exit code 50001."], "capacity", "taken back", False),
+        (["Task state is updated from PENDING to FAILED with exit code 50001."], "preempted", "taken back", True),
     ],
 )
 def test_events_without_a_code(service, bench, events, cause, words, is_counted):

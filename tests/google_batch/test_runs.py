@@ -101,4 +101,4 @@ def test_without_the_sdk_check_works_and_run_names_the_extra(project):
     shown = project("check", "--show-requests", "--json", *GOOGLE, "--preemptible", "--", sys.executable).stdout
     [sent] = json.loads(shown)["requests"]
     assert sent["request"]["job"]["allocationPolicy"]["instances"][0]["policy"]["provisioningModel"] == "SPOT"
-    assert "pip install 'mulligan[google]'" in project("run", *GOOGLE, "--", "true", expect=2).stderr
+    assert "pip install google-cloud-batch" in project("run", *GOOGLE, "--", "true", expect=2).stderr

@@ -1,12 +1,16 @@
 """Statuses as a cluster gives them, and what is made of each. Times are seconds on the test's own clock."""
 
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 
 from mulligan.backends.kubernetes.objects import Event, Pod, Resource, quantity
+from mulligan.backends.kubernetes.pursuit import Pursuit, Trail
 from mulligan.backends.kubernetes.states import Running, Stuck, Waiting, assess
+from mulligan.model.causes import Cause
+from mulligan.model.evidence import Verdict
 from mulligan.model.pools import Pool
 
 EPOCH = 1_800_000_000
@@ -125,6 +129,39 @@ def test_what_never_started_says_so_unless_it_must_grow():
     no_image = [("Failed", "Failed to pull image: not found")]
     timed_out = state(pod("Failed", unknown, reason="DeadlineExceeded"), events=no_image)
     assert (timed_out.verdict.cause, timed_out.started) == ("config", None)
+
+
+CREATING = waiting("ContainerCreating")
+NOT_FOUND = exited(137, "ContainerStatusUnknown", startedAt=None)
+TOO_SLOW = Verdict(Cause.NODE, "not started after 10m")
+
+
+@pytest.mark.parametrize(
+    ("last_seen", "stop", "counts"),
+    [
+        (pod("Pending", CREATING), None, True),  # Its node is gone.
+        (pod("Pending", CREATING), TOO_SLOW, True),
+        (pod("Failed", CREATING, conditions=disrupted("DeletionByPodGC"), gone=True), None, True),
+        (pod("Failed", NOT_FOUND), None, True),
+        (pod("Pending", node=None, gone=True), None, True),
+        (None, None, True),
+        (pod("Failed", NOT_FOUND, deleted=50), TOO_SLOW, False),
+        (pod("Pending", node=None, deleted=50), None, False),
+        (pod("Failed", reason="OutOfmemory", message="Pod was rejected"), None, False),
+        (pod("Pending", waiting("ErrImagePull", "denied")), Verdict(Cause.CONFIG, "denied"), False),
+        (None, Verdict(Cause.CAPACITY, "exceeded quota"), False),
+    ],
+)
+def test_a_command_that_may_have_started_counts_as_started(last_seen, stop, counts):
+    view = SimpleNamespace(
+        jobs_path="jobs",
+        cluster=SimpleNamespace(delete=lambda _: None),
+        follow=lambda _: None,
+        pod=lambda _: last_seen,
+        job=lambda *_: None,
+        is_node_gone=lambda _: True,
+    )
+    assert bool(Pursuit(view, "job", REGULAR, Trail(stop=stop)).advance().started) == counts
 
 
 def test_a_failed_init_container_is_the_jobs_failure():

@@ -120,7 +120,7 @@ def test_check_needs_no_client_and_run_names_the_extra(project):
     )
     assert (check.returncode, run.returncode) == (0, 2)
     [message] = run.stderr.splitlines()
-    assert b"pip install 'mulligan[kubernetes]'" in message
+    assert b"pip install kubernetes" in message
 
 
 @pytest.mark.parametrize(("kubeconfig", "words"), [(None, "There is no kubeconfig"), ("{a: [", "Cannot use the")])

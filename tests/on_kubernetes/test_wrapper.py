@@ -6,7 +6,10 @@ import subprocess
 
 import pytest
 
-from kubernetes_lab import ROOT
+from mulligan.backends.kubernetes.launches import manifest
+from mulligan.backends.protocol import Handle, Launch
+from mulligan.model.pools import Pool
+from mulligan.model.resources import NOTHING
 from support import until, wait_until
 
 
@@ -14,7 +17,9 @@ from support import until, wait_until
 def start(request, project):
     if not shutil.which(request.param):
         pytest.skip(f"there is no {request.param}")
-    argv = [request.param, ROOT / "src/mulligan/backends/kubernetes/wrapper.sh"]
+    launch = Launch(Handle("key", Pool("pool"), NOTHING, "log"), "job", "", ".", {}, image="image")
+    [container] = manifest(launch)["spec"]["template"]["spec"]["containers"]
+    argv = [request.param, "-c", container["command"][2].replace("$$", "$"), "mulligan"]
     return lambda *args: subprocess.Popen(
         [*argv, *args], cwd=project.path, env=project.env, stdout=subprocess.PIPE, text=True
     )
@@ -38,3 +43,12 @@ def test_it_waits_for_a_command_that_saves_its_work_and_still_fails(start, proje
     wait_until(lambda: project.has("ready"))
     process.send_signal(stop_signal)
     assert (process.communicate()[0], process.returncode) == ("saved\n", 143)
+
+
+def test_a_stopped_commands_output_is_moved_from_its_name(start, project):
+    process = start(".", "o", "--", "", f"echo half > o; touch ready; {until('never')}")
+    wait_until(lambda: project.has("ready"))
+    process.terminate()
+    process.communicate()
+    assert not project.has("o")
+    assert [path.read_text() for path in project.path.glob(".mulligan-kept/o/failed-*")] == ["half\n"]

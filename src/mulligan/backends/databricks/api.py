@@ -112,8 +112,8 @@ class Workspace:
     def cluster(self, cluster_id: str) -> Cluster:
         return self._call(Cluster, "GET", "/api/2.1/clusters/get", cluster_id=cluster_id)
 
-    def has_lost_nodes(self, cluster_id: str, since: int, until: int) -> bool:
-        query = {"cluster_id": cluster_id, "event_types": ["NODES_LOST"], "start_time": since, "end_time": until}
+    def has_event(self, kind: str, cluster_id: str, since: int, until: int) -> bool:
+        query = {"cluster_id": cluster_id, "event_types": [kind], "start_time": since, "end_time": until}
         return bool(self._call(_Events, "POST", "/api/2.1/clusters/events", **query).events)
 
     def _call(self, kind: type[T], method: str, endpoint: str, /, **fields: Any) -> T:

@@ -17,7 +17,9 @@ from mulligan.backends.databricks.errors import ApiError, MissingError, OutageEr
 from mulligan.backends.databricks.marks import Marks, Origin
 from mulligan.backends.databricks.objects import Ending, Run
 from mulligan.backends.databricks.submissions import PLACEHOLDER_TASK, Submission, placeholder, token
+from mulligan.backends.directories import make_directory
 from mulligan.backends.protocol import Context, Ended, Handle, Queued, Started, Update, Withdrawn
+from mulligan.backends.wrappers import with_logged_reports
 from mulligan.model.causes import Cause
 from mulligan.model.errors import StateError
 from mulligan.model.evidence import Evidence, Verdict
@@ -34,6 +36,7 @@ class Attempt:
     ) -> None:
         self.handle, self._report, self._submission = handle, report, submission
         self._is_read_only = context.is_read_only
+        self._directory = context.directory
         self._marks = Marks(context.directory, handle.key, context.is_read_only)
         self.run_id = int(handle.backend_id) if handle.backend_id else None
         self.origin = None if submission else self._marks.origin() if self.run_id else self._marks.claim(None)
@@ -152,10 +155,12 @@ class Attempt:
                 self._finish(None)
                 return
             verdict = Verdict(Cause.CAPACITY, "it started just as mulligan took it back, and was stopped")
-        self._save_log(endings.log_of(ending.output))
+        log = endings.log_of(ending.output)
+        self._save_log(log)
         if self._last_news is None and not self.handle.backend_id:
             self._tell(Queued(self.handle.key, str(run.run_id)))  # So that the ledger has its id.
-        self._finish(replace(evidence, verdict=verdict, limits=Resources(time=self.handle.resources.time)))
+        evidence = replace(evidence, verdict=verdict, limits=Resources(time=self.handle.resources.time))
+        self._finish(with_logged_reports(evidence, self.handle.key, log))
 
     def _gather(self, workspace: Workspace, run: Run) -> Ending:
         """An output that can never be fetched must not hold the job for ever."""
@@ -170,7 +175,7 @@ class Attempt:
         if self._is_read_only:
             return
         try:
-            os.makedirs(os.path.dirname(self.handle.log), exist_ok=True)
+            make_directory(os.path.dirname(self.handle.log), self._directory)
             with open(self.handle.log, "wb") as log:
                 log.write(text.encode())
         except OSError as error:

@@ -14,7 +14,7 @@ from mulligan.model.pools import BackendSchema
 
 def require_the_sdk() -> None:
     if not (find_spec("databricks") and find_spec("databricks.sdk")):
-        raise MulliganError("Databricks needs its SDK: pip install 'mulligan[databricks]'")
+        raise MulliganError("Databricks needs its SDK: pip install databricks-sdk")
 
 
 class DatabricksBackend(RemoteBackend):

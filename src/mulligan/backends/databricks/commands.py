@@ -11,8 +11,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from mulligan.backends import wrappers
 from mulligan.backends.databricks.errors import UnfitError
-from mulligan.backends.protocol import Launch, Written
+from mulligan.backends.protocol import Launch
 from mulligan.model.units import MIB, format_size
 
 _MOST_PARAMETER_BYTES = 9_900  # The API's limit is 10,000.
@@ -30,13 +31,15 @@ class Runner(Struct, frozen=True):
 
 
 def runner_for(launch: Launch, env: Mapping[str, str]) -> Runner:
-    written = launch.written or Written(launch.workdir, launch.outputs)
-    order = {"command": launch.command, "workdir": written.workdir, "outputs": written.outputs, "env": env}
-    shipped: dict[str, Any] = {}
+    written = wrappers.written_paths(launch)
+    order: dict[str, Any] = {"command": launch.command, "workdir": written.workdir, "outputs": written.outputs}
+    order["env"] = {**env, wrappers.MARK: launch.handle.key}
+    order["settings"] = wrappers.settings(launch)
+    shipped: dict[str, Any] = {"library": "\n".join(map(wrappers.library, ["leftovers.sh", "outputs.sh"]))}
     if written.script:
         order["command"] = launch.command[:-1]  # Its interpreter.
-        shipped = {"script_name": os.path.basename(written.script), "script": _read(written.script)}
-    for key in "command", "outputs", "env":
+        shipped |= {"script_name": os.path.basename(written.script), "script": _read(written.script)}
+    for key in "command", "outputs", "env", "settings":
         if len(json.dumps([_parameter(order)])) > _MOST_PARAMETER_BYTES:
             shipped[key] = order.pop(key)
     source = f"{_program()}\n\nSHIPPED = {shipped!a}{_OUT_OF_SIGHT}main(SHIPPED)\n".encode()

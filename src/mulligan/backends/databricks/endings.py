@@ -47,8 +47,13 @@ def gather(workspace: Workspace, run: Run, task: Run, do_without: type[ApiError]
     if (task.existing_cluster_id or task.job_cluster_key) and not task.start_time <= cluster.terminated_time <= until:
         cluster = replace(cluster, termination_reason=Cluster().termination_reason)  # That of another day.
     lost_executors = bool(_LOST_EXECUTORS.search(output.error + output.error_trace))
-    lost = lost_executors and optional(lambda: workspace.has_lost_nodes(task.cluster_id, task.start_time, until), False)
-    return Ending(run, task, output, cluster, lost)
+
+    def has_event(kind: str, otherwise: bool) -> bool:
+        return optional(lambda: workspace.has_event(kind, task.cluster_id, task.start_time, until), otherwise)
+
+    lost = lost_executors and has_event("NODES_LOST", otherwise=False)
+    was_ready = bool(task.execution_duration) or has_event("RUNNING", otherwise=True)
+    return Ending(run, task, output, cluster, lost, was_ready)
 
 
 def log_of(output: Output) -> str:
@@ -68,6 +73,8 @@ def evidence_of(ending: Ending, seen_running: bool = False) -> Evidence:
     )
     verdict = evidence.verdict
     has_run = seen_running or bool(task.execution_duration or output.logs or output.error_trace)
+    # A cluster that is lost just after the task starts reports none of those. Libraries come before the task.
+    has_run |= ending.was_cluster_ready and ending.details.code != "LIBRARY_INSTALLATION_ERROR"
     if has_run or not verdict or verdict.cause not in _FREE_BEFORE_THE_START:
         return replace(evidence, started=_start(ending))
     if verdict.cause is Cause.PREEMPTED:  # Otherwise it would ask the same pool again and again.

@@ -11,6 +11,7 @@ from typing import Literal, get_args
 import msgspec
 from msgspec import Struct
 
+from mulligan.backends.directories import make_directory
 from mulligan.model.errors import StateError
 
 Mark = Literal["started", "recalled", "sent"]
@@ -46,7 +47,7 @@ class Marks:
         if self._is_read_only:
             return
         try:
-            os.makedirs(self._directory, exist_ok=True)
+            make_directory(self._directory, self._directory)
             with suppress(FileExistsError):
                 os.symlink(text, self._path(mark))
             self._flush()

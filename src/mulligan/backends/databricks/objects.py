@@ -147,6 +147,7 @@ class Ending(Struct, frozen=True):
     output: Output = Output()
     cluster: Cluster = Cluster()
     has_lost_nodes: bool = False
+    was_cluster_ready: bool = False  # Also if that could not be found out.
 
     @property
     def details(self) -> Details:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import base64
 import codecs
+import gc
 import json
 import os
 import runpy
@@ -19,6 +20,7 @@ from typing import Any
 
 _LONGEST_ARGUMENT = 100_000  # Linux takes 128K.
 _MOST_MISSING = 20
+_POLL_INTERVAL = 0.05
 
 
 class MulliganResultError(Exception):
@@ -28,18 +30,60 @@ class MulliganResultError(Exception):
         super().__init__("mulligan-result " + json.dumps({"status": status, "missing": missing}))
 
 
+class _Processes:
+    """Runs processes with one pipe for their output, which goes on to `sys.stdout`, since Databricks records that.
+
+    The pipe stays open from one process to the next, because what a command leaves running may still write to it.
+    """
+
+    def __init__(self) -> None:
+        self._pipe, self._inlet = os.pipe()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def run(self, words: list[str], **options: Any) -> int:
+        try:
+            process = subprocess.Popen(
+                words, stdin=subprocess.DEVNULL, stdout=self._inlet, stderr=self._inlet, **options
+            )
+        except OSError as error:
+            return _cannot(f"run {words[0]}", error, 127 if isinstance(error, FileNotFoundError) else 126)
+        has_ended = False
+        while not has_ended:
+            has_ended = process.poll() is not None
+            if select.select([self._pipe], [], [], 0 if has_ended else _POLL_INTERVAL)[0]:
+                chunk = os.read(self._pipe, 1 << 20)  # More than a pipe holds.
+                print(self._decoder.decode(chunk), end="", flush=True)
+        return process.returncode
+
+
 def main(shipped: dict[str, Any]) -> None:
     """The order is the task's one parameter, and whatever was too large for that."""
     order = {**shipped, **json.loads(sys.argv[1])}
-    outputs = [os.path.abspath(path) for path in order["outputs"]]
+    processes = _Processes()
+    home = os.getcwd()
+    own_env = dict(os.environ)  # The job's may have a PATH without the usual tools.
+
+    def call(function: str, *arguments: str) -> bool:
+        script = f'{order["library"]}\n{order["settings"]}\nmulligan_owner=$PPID\n{function} "$@"'
+        return processes.run(["sh", "-c", script, "sh", *arguments, *order["outputs"]], cwd=home, env=own_env) == 0
+
+    if order["outputs"] and not call("mulligan_prepare_outputs"):
+        raise MulliganResultError(1, [])
     os.environ.update(order["env"])
-    status = _run(order, tempfile.mkdtemp())  # It goes with the cluster. Until then, a traceback can quote a script.
-    missing = [name for name, path in zip(order["outputs"], outputs) if not os.path.exists(path)]  # noqa: B905
+    status = 1  # Should a Python script raise.
+    try:
+        status = _run(order, processes)
+    finally:
+        status = status if call("mulligan_finish_writers", str(status)) else status or 1
+        missing = [name for name in order["outputs"] if not (status or os.path.exists(os.path.join(home, name)))]
+        if order["outputs"]:
+            call("mulligan_settle_outputs", str(status or len(missing)))
     if status or missing:
-        raise MulliganResultError(status, [] if status else missing[:_MOST_MISSING])
+        raise MulliganResultError(status, missing[:_MOST_MISSING])
 
 
-def _run(order: dict[str, Any], scratch: str) -> int:
+def _run(order: dict[str, Any], processes: _Processes) -> int:
+    scratch = tempfile.mkdtemp()  # It goes with the cluster. Until then, a traceback can quote a script.
     try:
         os.chdir(order["workdir"])
     except OSError as error:
@@ -47,12 +91,12 @@ def _run(order: dict[str, Any], scratch: str) -> int:
     command = order["command"]
     if "script" in order:
         path = _write(scratch, order["script_name"], base64.b64decode(order["script"]))
-        return _in_this_python(path) if path.endswith(".py") else _in_a_process([*command, path])
+        return _in_this_python(path) if path.endswith(".py") else processes.run([*command, path])
     if isinstance(command, list):
-        return _in_a_process(command)
+        return processes.run(command)
     text = os.fsencode(command)
     words = ["-c", "--", command] if len(text) < _LONGEST_ARGUMENT else [_write(scratch, "run", text)]
-    return _in_a_process([*(["bash", "-e", "-o", "pipefail"] if shutil.which("bash") else ["sh", "-e"]), *words])
+    return processes.run([*(["bash", "-e", "-o", "pipefail"] if shutil.which("bash") else ["sh", "-e"]), *words])
 
 
 def _write(directory: str, name: str, content: bytes) -> str:
@@ -74,31 +118,9 @@ def _in_this_python(path: str) -> int:
             return (stop.code or 0) % 256
         print(stop.code, flush=True)
         return 1
+    finally:
+        gc.collect()  # Closes the files that it left open, as its exit would.
     return 0
-
-
-def _in_a_process(words: list[str]) -> int:
-    """Its output goes through `sys.stdout`, since that is what Databricks records."""
-    try:
-        process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    except OSError as error:
-        return _cannot(f"run {words[0]}", error, 127 if isinstance(error, FileNotFoundError) else 126)
-    with process:
-        _relay(process)
-    return process.returncode
-
-
-def _relay(process: subprocess.Popen[bytes]) -> None:
-    """Until the command ends, even if something that it left running holds the pipe open."""
-    assert process.stdout
-    decoder, fd = codecs.getincrementaldecoder("utf-8")("replace"), process.stdout.fileno()
-    has_ended = False
-    while not has_ended:
-        has_ended = process.poll() is not None
-        if select.select([fd], [], [], 0 if has_ended else 1)[0]:
-            chunk = os.read(fd, 1 << 20)  # More than a pipe holds.
-            has_ended = has_ended or not chunk
-            print(decoder.decode(chunk, has_ended), end="", flush=True)
 
 
 def _cannot(what: str, error: OSError, status: int) -> int:

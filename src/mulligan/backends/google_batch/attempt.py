@@ -7,6 +7,7 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import replace
 
+from mulligan.backends.directories import make_directory
 from mulligan.backends.google_batch import reports
 from mulligan.backends.google_batch.api import Api, ApiError
 from mulligan.backends.google_batch.notes import Note, Notes
@@ -14,6 +15,7 @@ from mulligan.backends.google_batch.reports import FINAL, WAITING, Report
 from mulligan.backends.google_batch.schema import stockout_wait
 from mulligan.backends.google_batch.scripts import MISSING_OUTPUT
 from mulligan.backends.protocol import Ended, Handle, Notice, Queued, Started, Update, Withdrawn
+from mulligan.backends.wrappers import with_logged_reports
 from mulligan.model.causes import Cause
 from mulligan.model.evidence import LOG_END_BYTES, Evidence, Verdict
 
@@ -30,6 +32,7 @@ class Office(Struct, frozen=True):
     notes: Notes
     report: Callable[[Update], None]
     is_read_only: bool
+    directory: str  # The backend's own.
 
 
 class Attempt:
@@ -89,7 +92,8 @@ class Attempt:
             log = MISSING_OUTPUT.sub("", log)
         if not self._office.is_read_only:
             self._keep(log)
-        self._end(Ended(self.handle.key, evidence if evidence.succeeded else replace(evidence, log=_end_of(log))))
+        evidence = evidence if evidence.succeeded else replace(evidence, log=_end_of(log))
+        self._end(Ended(self.handle.key, with_logged_reports(evidence, self.handle.key, log)))
 
     def _create(self) -> None:
         try:
@@ -139,7 +143,8 @@ class Attempt:
         self._next_cancel = time.monotonic() + _BETWEEN_CANCELS
 
     def _vanished(self) -> Evidence:
-        started = self._told.at if isinstance(self._told, Started) else None
+        """Nothing shows any more that it did not start, so it counts as started."""
+        started = self._told.at if isinstance(self._told, Started) else time.time()
         return Evidence(verdict=self.note.stop or _DELETED, started=started)
 
     def _conclude(self, evidence: Evidence) -> None:
@@ -153,7 +158,7 @@ class Attempt:
     def _keep(self, log: str) -> None:
         """The two streams are one, so it all counts as output."""
         try:
-            os.makedirs(os.path.dirname(self.handle.log), exist_ok=True)
+            make_directory(os.path.dirname(self.handle.log), self._office.directory)
             for path, text in ({self.handle.log: ""} | {self.handle.stdout or self.handle.log: log}).items():
                 with open(path, "wb") as file:
                     file.write(text.encode(errors="replace"))

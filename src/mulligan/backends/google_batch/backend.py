@@ -23,7 +23,7 @@ class GoogleBatchBackend(RemoteBackend):
 
     def __init__(self, context: Context) -> None:
         if not _has_sdk():
-            raise MulliganError("The google-batch backend needs Google's SDK: pip install 'mulligan[google]'")
+            raise MulliganError("The google-batch backend needs Google's SDK: pip install google-cloud-batch")
         super().__init__(context)
 
     def open(self, worker: Worker) -> Service:

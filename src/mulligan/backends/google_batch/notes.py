@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from mulligan.backends.claims import claim_never_started
+from mulligan.backends.directories import make_directory
 from mulligan.backends.protocol import Context
 from mulligan.model.errors import StateError
 from mulligan.model.evidence import Verdict
@@ -31,6 +32,8 @@ class Notes:
         """None means that it was never sent, and now never will be."""
         path = self._folder / key
         try:
+            if not self._is_read_only:
+                make_directory(str(self._folder), str(self._folder))
             is_unsent = not path.exists() if self._is_read_only else claim_never_started(str(path))
             return None if is_unsent else msgspec.json.decode(path.read_bytes(), type=Note)
         except (OSError, msgspec.DecodeError) as error:
@@ -40,7 +43,7 @@ class Notes:
         """False if a new one has already been declared never started."""
         draft = self._folder / f"{note.key}.{os.getpid()}"
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            make_directory(str(self._folder), str(self._folder))
             with draft.open("wb") as file:
                 file.write(msgspec.json.encode(note))
                 file.flush()

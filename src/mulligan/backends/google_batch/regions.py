@@ -22,7 +22,7 @@ from mulligan.model.resources import NOTHING
 class Regions:
     def __init__(self, context: Context, report: Callable[[Update], None]) -> None:
         self._context, self._report = context, report
-        self._office = Office(Api(), Notes(context), report, context.is_read_only)
+        self._office = Office(Api(), Notes(context), report, context.is_read_only, context.directory)
         self._regions: dict[tuple[str, str], Region] = {}
 
     @property

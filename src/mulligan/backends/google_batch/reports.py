@@ -88,7 +88,7 @@ def evidence_of(job: Report, task: Report | None, stop: Verdict | None, now: flo
     code = 0 if is_success else _exit_code(job, task)
     ended = max((event.at for event in (task.events if task and task.events else job.events)), default=now)
     has_own_code = code is not None and code < _UNEXPLAINED
-    started = start_of(job, task) or (ended if has_own_code else None)
+    started = start_of(job, task) or (ended if code is not None or _was_assigned(task) else None)
     if job.state == "CANCELLED" and not is_success:
         verdict: Verdict | None = stop or _BY_SOMEONE
     elif not started and (silence := _last(_NO_AGENT, job.events)):
@@ -97,6 +97,11 @@ def evidence_of(job: Report, task: Report | None, stop: Verdict | None, now: flo
     else:
         verdict = None if has_own_code else _failure(job, code, has_started=started is not None)
     return Evidence(code, verdict=verdict, node=node_of(job, task), started=started, ended=ended)
+
+
+def _was_assigned(task: Report | None) -> bool:
+    """Whether a VM was given the task. One that is then lost may never report the start."""
+    return task is not None and any(event.task_state == "ASSIGNED" for event in task.events)
 
 
 def _exit_code(job: Report, task: Report | None) -> int | None:
@@ -109,8 +114,6 @@ def _exit_code(job: Report, task: Report | None) -> int | None:
 def _failure(job: Report, code: int | None, has_started: bool) -> Verdict:
     if code in _RESERVED:
         cause, text = _RESERVED[code]
-        if cause is Cause.PREEMPTED and not has_started:  # It uses no try, so it would never leave this pool.
-            cause, text = Cause.CAPACITY, f"{text} before its task began"
         return Verdict(cause, f"Google Batch reported {code}: {text}", _ADVICE.get(code))
     if not has_started and (verdict := obstacle(job)):
         return verdict

@@ -2,10 +2,9 @@
 
 import os
 import re
-from functools import cache
-from importlib.resources import files
 from shlex import join, quote
 
+from mulligan.backends import wrappers
 from mulligan.backends.google_batch.refusals import UnfitError
 from mulligan.backends.protocol import Launch, Written
 from mulligan.model.transfers import Staging, Transfer
@@ -14,7 +13,8 @@ from mulligan.model.units import KIB, format_size
 END_OF_LOG = "[mulligan: end of log]"
 MISSING_OUTPUT = re.compile(r"\nmulligan: missing output (.*)\n")
 
-_LARGEST = 120 * KIB  # A container gets it as one argument, and Linux allows 128K.
+_LARGEST = 110 * KIB
+_WRAPPER = 17 * KIB  # A container gets both as one argument, and Linux allows 128K.
 _SHIP_IT = f"A job's command, script and variables are sent as UTF-8 text of at most {format_size(_LARGEST)}."
 
 
@@ -27,17 +27,30 @@ def fetching(staging: Staging, root: str) -> str:
 
 
 def working(launch: Launch, root: str | None) -> str:
-    written, staging = launch.written or Written(launch.workdir, launch.outputs), launch.staging
+    written = wrappers.written_paths(launch)
+    staging = launch.staging
     env = {name: value for name, value in launch.env.items() if name != "MULLIGAN_CHECKPOINT"}
     env = {"TMPDIR": f"{root}/tmp"} | env if root else env
     workdir = f"{root}/workingdir" if staging.has_own_workdir else written.workdir
     _, outputs = staging.placed(root or "")
     # The command runs in a subshell, so that no variable of the job's can upset the wrapper.
     command = [*(f"export {quote(f'{name}={value}')}" for name, value in env.items()), *_command(launch, written)]
-    lines = [f"(enter {quote(workdir)}) || finish 1", f"enter {quote(workdir)}", "(", *command, ") || finish $?"]
-    lines += [f"expect {quote(path)} {quote(path)}" for path in written.outputs]
-    lines += [f"expect {quote(each.url)} {'*'.join(map(quote, path.split('*')))}" for each, path in outputs]
-    return _script([*lines, '[ "$m_status" = 0 ] || finish 1' if outputs else 'finish "$m_status"'])
+    staged = [os.path.dirname(path) if each.is_pattern else path for each, path in outputs]
+    lines = [
+        f"(enter {quote(workdir)}) || finish 1",
+        f"enter {quote(workdir)}",
+        f"set -- {join(written.outputs)}",
+        'mulligan_prepare_outputs "$@" || finish 1',
+        *("(", *command, ") </dev/null"),
+        "m_exit=$?",
+        f'mulligan_finish_writers "$m_exit" "$@" {join(staged)} || m_exit=1',
+        "m_status=$m_exit",
+        'for m_output do expect "$m_output" "$m_output"; done',
+        *(f"expect {quote(each.url)} {'*'.join(map(quote, path.split('*')))}" for each, path in outputs),
+        'mulligan_settle_outputs "$m_status" "$@"',
+        '[ "$m_status" = 0 ] || finish "$m_status"' if outputs else 'finish "$m_status"',
+    ]
+    return _script(lines, wrappers.prelude(launch))
 
 
 def publishing(staging: Staging, root: str) -> str | None:
@@ -67,14 +80,8 @@ def _read(path: str) -> str:
         raise UnfitError(f"cannot read {path}: {error.strerror}", "Correct `script`.") from None
 
 
-def _script(lines: list[str]) -> str:
-    text = "\n".join(["#!/bin/sh", *_functions(), *lines, ""])
-    if re.search("[\0\ud800-\udfff]", text) or len(text.encode()) > _LARGEST:
+def _script(lines: list[str], prelude: str = "") -> str:
+    text = "\n".join(["#!/bin/sh", wrappers.shell_source(__package__, "wrapper.sh"), prelude, *lines, ""])
+    if re.search("[\0\ud800-\udfff]", text) or len(text.encode()) > _LARGEST + _WRAPPER:
         raise UnfitError("its command is too large, or is not text", f"{_SHIP_IT} Put the rest in the image.")
     return text
-
-
-@cache
-def _functions() -> list[str]:
-    source = files(__package__).joinpath("wrapper.sh").read_text()
-    return re.findall(r"(?m)^ *([^#\s].*)$", source)

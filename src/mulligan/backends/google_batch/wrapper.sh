@@ -19,11 +19,9 @@ strictly() {
 
 # Arguments: the output as it was written, then the paths that it matches.
 expect() {
-  [ -e "$2" ] || { printf '\nmulligan: missing output %s\n' "$1"; m_status=1; }
+  [ "$m_exit" != 0 ] || [ -e "$2" ] || { printf '\nmulligan: missing output %s\n' "$1"; m_status=1; }
 }
 
 copy() {
   gcloud storage "$@" --no-user-output-enabled || finish $?
 }
-
-m_status=0

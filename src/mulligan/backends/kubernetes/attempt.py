@@ -18,6 +18,7 @@ from mulligan.backends.kubernetes.states import Waiting
 from mulligan.backends.kubernetes.view import View
 from mulligan.backends.logs import read_logs
 from mulligan.backends.protocol import Context, Ended, Handle, Notice, Queued, Started, Update, Withdrawn
+from mulligan.backends.wrappers import with_logged_reports
 from mulligan.model.causes import Cause
 from mulligan.model.evidence import Evidence, Verdict
 from mulligan.model.units import MINUTE
@@ -143,8 +144,8 @@ class Attempt:
         saved = read_logs(self._log)
         is_needed = not saved or not (is_whole or message.rstrip().rpartition("\n")[2] in saved)
         with suppress(OSError):
-            append(self._handle.log, b"")
-            append(self._log, message.encode() if is_needed else b"")
+            append(self._handle.log, b"", self._context.directory)
+            append(self._log, message.encode() if is_needed else b"", self._context.directory)
 
     def _conclude(self, evidence: Evidence) -> None:
         try:
@@ -157,8 +158,9 @@ class Attempt:
         if evidence.verdict in (_CANCELLED, _WITHDRAWN) and not evidence.started:
             self._end(Withdrawn(self._handle.key))
         else:
-            log = "" if evidence.succeeded else read_logs(self._log) or evidence.log
-            self._end(Ended(self._handle.key, replace(evidence, log=log)))
+            log = read_logs(self._log) or evidence.log
+            evidence = with_logged_reports(replace(evidence, log=log), self._handle.key, f"{evidence.log}\n{log}")
+            self._end(Ended(self._handle.key, replace(evidence, log="") if evidence.succeeded else evidence))
 
     def _save(self) -> None:
         if not self._context.is_read_only:

@@ -18,7 +18,7 @@ class KubernetesBackend(RemoteBackend):
 
     def __init__(self, context: Context) -> None:
         if find_spec("kubernetes") is None:
-            raise MulliganError("The kubernetes backend needs its client: pip install 'mulligan[kubernetes]'")
+            raise MulliganError("The kubernetes backend needs its client: pip install kubernetes")
         super().__init__(context)
 
     def open(self, worker: Worker) -> Service:

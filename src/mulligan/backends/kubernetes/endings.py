@@ -64,6 +64,20 @@ def from_job(job: Resource, events: Sequence[Event], pool: Pool) -> Evidence | N
     return Evidence(exit_code=int(code[1]) if code else None, verdict=verdict, started=started, ended=ended)
 
 
+def may_have_started(pod: Pod, was_taken_back: bool) -> bool:
+    """Whether the command may have run although the pod's status shows no start.
+
+    A status lags, so only a pod that had no node, or whose node gave the last word on it, is known not to have run.
+    If mulligan took back a waiting pod, a node that then finds no container confirms that there was none.
+    """
+    if not pod.spec.node_name:
+        return pod.is_gone and pod.deleted is None and not was_taken_back  # Its later life was not seen.
+    disruption = pod.status.condition("DisruptionTarget")
+    if not (pod.is_finished or pod.state.terminated) or (disruption and disruption.reason == "DeletionByPodGC"):
+        return True
+    return _is_lost(pod.state.terminated or Stage()) and not was_taken_back
+
+
 def was_deleted(pod: Pod) -> bool:
     """While it still had work to do."""
     if pod.deleted is None:

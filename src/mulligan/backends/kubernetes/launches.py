@@ -2,9 +2,8 @@
 
 import os
 import re
-from functools import cache
-from importlib.resources import files
 
+from mulligan.backends import wrappers
 from mulligan.backends.kubernetes.manifests import Manifest, literal, placed
 from mulligan.backends.protocol import Launch, Stdin, Written
 from mulligan.model.causes import Cause
@@ -31,14 +30,15 @@ def job_name(key: str) -> str:
 
 
 def manifest(launch: Launch) -> Manifest:
-    handle, written = launch.handle, launch.written or Written(launch.workdir, launch.outputs)
+    handle = launch.handle
+    written = wrappers.written_paths(launch)
     env = {name: value for name, value in launch.env.items() if name != "MULLIGAN_CHECKPOINT"}
     labels = _OURS | {f"mulligan/{name}": _label(env.get(f"MULLIGAN_{name.upper()}", "")) for name in ("run", "job")}
     labels[SELECTOR] = env.get("MULLIGAN_ATTEMPT", "")
     container: Manifest = {"name": "main", "image": _image(launch)}
     pod: Manifest = {"metadata": {"labels": labels}, "spec": {"containers": [container]}}
     command = _ship_script(written.script, launch, pod) if written.script else launch.command
-    words = _wrapped(command, written) if launch.settings.get("wrapper", True) else _bare(command, written, container)
+    words = _wrapped(command, launch) if launch.settings.get("wrapper", True) else _bare(command, written, container)
     _refuse_checkpoint(launch, [*words, *env.values()])
     container["command"] = list(map(literal, words))
     container["env"] = [{"name": name, "value": literal(value)} for name, value in env.items()]
@@ -79,15 +79,11 @@ def _image(launch: Launch) -> str:
     return launch.image
 
 
-@cache
-def _wrapper() -> str:
-    lines = files(__package__).joinpath("wrapper.sh").read_text().splitlines()
-    return "\n".join(line.strip() for line in lines if line and not line.lstrip().startswith("#"))
-
-
-def _wrapped(command: str | tuple[str, ...], written: Written) -> list[str]:
+def _wrapped(command: str | tuple[str, ...], launch: Launch) -> list[str]:
+    written = wrappers.written_paths(launch)
+    script = "\n".join([wrappers.prelude(launch), wrappers.shell_source(__package__, "wrapper.sh")])
     paths = ["./--" if path == "--" else path for path in (written.workdir, *written.outputs)]
-    return ["sh", "-c", _wrapper(), "mulligan", *paths, "--", *(("", command) if isinstance(command, str) else command)]
+    return ["sh", "-c", script, "mulligan", *paths, "--", *(("", command) if isinstance(command, str) else command)]
 
 
 def _bare(command: str | tuple[str, ...], written: Written, container: Manifest) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from threading import BoundedSemaphore, Event, Lock, Thread
 
+from mulligan.backends.directories import make_directory
 from mulligan.backends.kubernetes.api import ApiError
 from mulligan.backends.kubernetes.objects import Pod
 from mulligan.backends.kubernetes.view import View
@@ -52,7 +53,7 @@ class LogFile:
     def _append(self, data: bytes) -> None:
         with self._lock:
             if data and not self._is_closed:
-                append(self._path, data)
+                append(self._path, data, os.path.dirname(self._cursor))
                 with open(os.open(self._cursor, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                     file.write(b"%-40s %20d" % (self.stamp, self._written))
 
@@ -150,8 +151,8 @@ class LogCopy:
         return True
 
 
-def append(path: str, data: bytes) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+def append(path: str, data: bytes, backend_directory: str) -> None:
+    make_directory(os.path.dirname(path), backend_directory)
     with open(path, "ab") as file:
         file.write(data)
 

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct, field
 
 from mulligan.backends.claims import claim_never_started
+from mulligan.backends.directories import make_directory
 from mulligan.backends.kubernetes.pursuit import Trail
 from mulligan.model.errors import StateError
 from mulligan.model.evidence import Evidence
@@ -27,6 +28,7 @@ class Note(Struct, omit_defaults=True):
 
 class NoteFile:
     def __init__(self, directory: str, key: str) -> None:
+        self._directory = directory
         self._path = os.path.join(directory, f"{key}.json")
         self.log_cursor = os.path.join(directory, f"{key}.cursor")
 
@@ -51,7 +53,11 @@ class NoteFile:
         return True
 
     def claim_never_started(self) -> bool:
-        return claim_never_started(self._path)
+        try:
+            make_directory(self._directory, self._directory)
+            return claim_never_started(self._path)
+        except OSError as error:
+            raise StateError(f"Cannot write {self._path}: {error.strerror}.") from None
 
     def write(self, note: Note) -> None:
         os.replace(self._draft(note), self._path)
@@ -65,7 +71,7 @@ class NoteFile:
     def _draft(self, note: Note) -> str:
         draft = f"{self._path}.{os.getpid()}"
         try:
-            os.makedirs(os.path.dirname(draft), exist_ok=True)
+            make_directory(self._directory, self._directory)
             with open(draft, "wb") as file:
                 file.write(msgspec.json.encode(note))
                 file.flush()

@@ -8,9 +8,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mulligan.backends.kubernetes.api import ApiError
-from mulligan.backends.kubernetes.objects import Event, Pod, Resource
+from mulligan.backends.kubernetes.endings import may_have_started
+from mulligan.backends.kubernetes.objects import Event, Pod, Resource, seconds
 from mulligan.backends.kubernetes.states import Running, State, Stuck, TooSoonError, Waiting, assess
 from mulligan.backends.kubernetes.view import View
+from mulligan.model.causes import Cause
 from mulligan.model.evidence import Evidence, Verdict
 from mulligan.model.pools import Pool
 
@@ -84,6 +86,7 @@ class Pursuit:
     def stop(self, verdict: Verdict) -> None:
         if self.trail.stop is None:
             self.trail.stop = verdict
+            self.trail.node = self.trail.node or (self.pod.spec.node_name if self.pod else None)
             self._save()
         self._delete()
 
@@ -117,9 +120,17 @@ class Pursuit:
     def _completed(self, evidence: Evidence) -> Evidence:
         trail = self.trail
         verdict = evidence.verdict if evidence.succeeded else trail.stop or evidence.verdict
-        return replace(
-            evidence, verdict=verdict, started=trail.started or evidence.started, node=evidence.node or trail.node
-        )
+        started = trail.started or evidence.started or self._possible_start(verdict)
+        return replace(evidence, verdict=verdict, started=started, node=evidence.node or trail.node)
+
+    def _possible_start(self, verdict: Verdict | None) -> float | None:
+        """Where it cannot be known whether the command started, it did."""
+        if verdict and verdict.cause is Cause.CONFIG:  # The cluster said why it could not.
+            return None
+        if pod := self.pod:
+            is_possible = may_have_started(pod, was_taken_back=self.trail.stop is not None)
+            return (seconds(pod.status.start_time) or time.time()) if is_possible else None
+        return time.time() if self.trail.node or not self.trail.stop else None
 
     def _delete(self) -> None:
         if not self._is_deleted:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
+from mulligan.backends.directories import make_directory
 from mulligan.backends.protocol import Context, Ended, Handle, Launch, Notice, Update, Withdrawn
 from mulligan.backends.slurm import refusals, schema
 from mulligan.backends.slurm.batches import Task, note_unsent, noted_unsent, saved_batches
@@ -43,7 +44,7 @@ class SlurmBackend:
         self._limits: dict[object, tuple[Resources, object]] = {}
         self._outage: Notice | None = None  # Until it is told.
         self._worker = Worker(self._turn)
-        self._roster = Roster(saved_batches(context.directory), self._worker.report, context.is_read_only)
+        self._roster = Roster(saved_batches(context.directory), self._worker.report, context)
         self._outbox, self._tracker = Outbox(self._roster, context.directory), Tracker(self._roster)
         self._pace = Pace(self._roster.tasks)
         self._worker.ask(lambda: None)
@@ -82,7 +83,10 @@ class SlurmBackend:
         return False
 
     def updates(self) -> list[Update]:
-        updates = self._worker.updates()
+        try:
+            updates = self._worker.updates()
+        except OSError as error:
+            raise StateError(f"Cannot use {error.filename or self._context.directory}: {error.strerror}.") from None
         self._live -= sum(isinstance(update, Ended | Withdrawn) for update in updates)
         return updates
 
@@ -132,7 +136,7 @@ class SlurmBackend:
         if stdin is None or stdin.offset is None:
             return None
         if not os.path.exists(path):
-            os.makedirs(self._context.directory, exist_ok=True)
+            make_directory(self._context.directory, self._context.directory)
             with open(f"{path}.new", "wb") as copy:
                 while chunk := os.pread(stdin.fd, 1 << 20, stdin.offset + copy.tell()):
                     copy.write(chunk)

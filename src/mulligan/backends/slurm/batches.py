@@ -10,6 +10,7 @@ from shutil import rmtree
 import msgspec
 from msgspec import Struct
 
+from mulligan.backends.directories import make_directory
 from mulligan.backends.protocol import Handle
 from mulligan.backends.slurm.reports import Report
 
@@ -50,7 +51,7 @@ class Batch(Struct, eq=False):
         for member in self.members.values():
             if member.checkpoint:
                 with suppress(OSError):
-                    os.makedirs(self.path(member.checkpoint), exist_ok=True)
+                    make_directory(self.path(member.checkpoint), os.path.dirname(self.directory))
 
     def remove_checkpoint_if_empty(self, index: int) -> None:
         if checkpoint := self.members[index].checkpoint:
@@ -69,7 +70,8 @@ class Batch(Struct, eq=False):
 
     def retire(self) -> None:
         """The manifest is kept for `diagnose`, out of the way of later controllers."""
-        os.makedirs(os.path.dirname(retired := _retired_path(self.directory)), exist_ok=True)
+        retired = _retired_path(self.directory)
+        make_directory(os.path.dirname(retired), os.path.dirname(self.directory))
         os.replace(f"{self.directory}/{_MANIFEST}", retired)
         self.discard()
 
@@ -92,7 +94,7 @@ class Task(Struct, eq=False):
 def note_unsent(parent: str, keys: Iterable[str]) -> None:
     """Otherwise each `--once` at a submit limit, or in an outage, would leave a claim behind for each waiting job."""
     with suppress(OSError):
-        os.makedirs(parent, exist_ok=True)
+        make_directory(parent, parent)
         with open(os.path.join(parent, _UNSENT), "w") as file:
             file.writelines(f"{key}\n" for key in keys)
 
@@ -105,7 +107,8 @@ def noted_unsent(parent: str) -> set[str]:
 
 def new_batch(parent: str, hint: str, is_array: bool) -> Batch:
     identifier = os.urandom(6).hex()
-    os.makedirs(directory := os.path.join(parent, identifier))
+    directory = os.path.join(parent, identifier)
+    make_directory(directory, parent)
     return Batch(directory, f"{re.sub(r'[^A-Za-z0-9_.-]+', '_', hint)[:48]}.{identifier}", is_array, {})
 
 

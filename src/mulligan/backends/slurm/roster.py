@@ -4,15 +4,17 @@ import os
 from collections.abc import Callable, Iterable
 
 from mulligan.backends.claims import claim_never_started
-from mulligan.backends.protocol import Ended, Update, Withdrawn
+from mulligan.backends.directories import make_directory
+from mulligan.backends.protocol import Context, Ended, Update, Withdrawn
 from mulligan.backends.slurm.batches import Batch, Task
 from mulligan.backends.slurm.reports import Report
 from mulligan.model.evidence import Evidence, Verdict
 
 
 class Roster:
-    def __init__(self, batches: Iterable[Batch], send: Callable[..., None], is_read_only: bool) -> None:
-        self.is_read_only = is_read_only
+    def __init__(self, batches: Iterable[Batch], send: Callable[..., None], context: Context) -> None:
+        self.is_read_only = context.is_read_only
+        self._directory = context.directory
         self.batches = {batch.name: batch for batch in batches}
         self.tasks: dict[str, Task] = {}
         self.succeeded: set[str] = set()
@@ -51,7 +53,10 @@ class Roster:
 
     def _claim(self, log: str) -> bool:
         """An onlooker's claim would hide from the next controller why the attempt never started."""
-        return not os.path.isfile(log) if self.is_read_only else claim_never_started(log)
+        if self.is_read_only:
+            return not os.path.isfile(log)
+        make_directory(os.path.dirname(log), self._directory)
+        return claim_never_started(log)
 
     def _close(self, task: Task, update: Ended | Withdrawn, succeeded: bool) -> None:
         del self.tasks[update.key]

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from mulligan.backends.slurm.reports import Report
 from mulligan.backends.slurm.wrapper import Record
+from mulligan.backends.wrappers import with_reports
 from mulligan.model.causes import Cause
 from mulligan.model.evidence import Evidence, Verdict
 from mulligan.model.resources import Resources
@@ -33,10 +34,10 @@ def evidence_of(report: Report | None, record: Record, asked: Resources, warning
     if verdict is None or (warned and warned.cause is Cause.TIMEOUT and report.state == "CANCELLED" and not report.job):
         verdict = warned  # In Slurm's messages alone, a warning by TERM reads like a cancel.
     exit_code = record.status if has_own_status else report.exit_code
-    return Evidence(
+    evidence = Evidence(
         exit_code=exit_code if has_own_status or exit_code or report.state == "COMPLETED" else None,
         signal=None if has_own_status else report.signal,
-        verdict=verdict,
+        verdict=verdict or _wrapper_verdict(record),
         missing_outputs=tuple(record.missing),
         limits=Resources(memory=asked.memory or record.memory, time=time_limit),
         peak_memory=report.peak_memory,
@@ -44,6 +45,7 @@ def evidence_of(report: Report | None, record: Record, asked: Resources, warning
         started=record.started or report.started,
         ended=record.ended or report.ended,
     )
+    return with_reports(evidence, record.reports)
 
 
 def of_unstarted(report: Report) -> Verdict:
@@ -89,6 +91,22 @@ def _verdict(report: Report, record: Record) -> Verdict | None:
         limit = f" at {format_duration(report.time_limit)}" if report.time_limit else ""
         return Verdict(Cause.TIMEOUT, f"Slurm reported {state}{limit}")
     return _machine_verdict(report)
+
+
+def _wrapper_verdict(record: Record) -> Verdict | None:
+    """Say why the wrapper failed an attempt whose command may have exited 0."""
+    reports = dict(record.reports)
+    if "unlogged" in reports:
+        advice = "Free some space in the state directory, as with `mulligan clean`, or make the job print less."
+        return Verdict(Cause.DISK, "its output could not be kept", advice)
+    if "uncopied" in reports and record.status == 0:
+        return Verdict(
+            Cause.CONFIG, f"cannot write {reports['uncopied']}", "Correct --output or --error, or free some space."
+        )
+    if "split" in reports:
+        text = f"the project was moved while it ran, and {reports['split']} was made again"
+        return Verdict(Cause.CONFIG, text, "Some of its files may be there. Move or remove them, and retry it.")
+    return None
 
 
 def _machine_verdict(report: Report) -> Verdict | None:

@@ -12,6 +12,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from mulligan.backends import wrappers
+from mulligan.backends.directories import make_directory
 from mulligan.backends.logs import read_logs, stdout_beside
 from mulligan.backends.protocol import Launch
 from mulligan.backends.slurm import notation, schema
@@ -45,6 +47,7 @@ class Record(Struct):
     bad_workdir: str | None = None
     signal: str | None = None
     missing: list[str] = []
+    reports: list[tuple[str, str]] = []  # Each is a kind and a text.
     was_preempted: bool = False
     had_oom_step: bool = False
     ended: float | None = None
@@ -70,10 +73,14 @@ def write(
     for number, branches in cases.items():
         _write(f"{directory}/tasks.{number}", ["case $m_index in", *branches, "esac"])
     for logs in {os.path.dirname(launch.handle.log) for launch in launches.values()}:
-        os.makedirs(logs, exist_ok=True)
+        make_directory(logs, os.path.dirname(directory))
     _write(f"{directory}/parents", parents)
+    first = next(iter(launches.values()))  # They all come from one entry, and have one size.
     header = _assignments(
         batch=directory,
+        project=first.directory or first.workdir,
+        has_time_limit="1" * bool(first.handle.resources.time),
+        ends_at_once="1" * _ends_as_under_sbatch(first),
         tasks_a_file=str(_TASKS_A_FILE),
         has_parents="1" * bool(parents or partners),
         partners=partners or "",
@@ -84,7 +91,7 @@ def write(
     )
     setup = ["m_find_module", *settings["setup"]] if settings["setup"] else []
     functions = [_function("m_setup", [f"eval {quote(line)}" for line in setup]), _mirrors(options)]
-    _write(f"{directory}/job.sh", ["#!/bin/bash", header, *functions, _source()])
+    _write(f"{directory}/job.sh", ["#!/bin/bash", header, *functions, wrappers.library("leftovers.sh"), _source()])
     return f"{directory}/job.sh"
 
 
@@ -119,6 +126,14 @@ def _apply(record: Record, event: str, rest: str) -> None:
             record.signal = rest
         case "missing", _:
             record.missing.append(rest)
+        case "report", [kind, *_]:
+            record.reports.append((kind, rest.removeprefix(f"{kind} ")))
+        case _:
+            _apply_step_news(record, event, rest)
+
+
+def _apply_step_news(record: Record, event: str, rest: str) -> None:
+    match event, rest.split():
         case "said", _:
             record.had_oom_step |= bool(re.search("oom.kill|exceeded memory limit", rest))
         case "slurm", [*_, answer]:
@@ -131,6 +146,16 @@ def stdout_apart(launch: Launch, options: Mapping[str, Any]) -> str | None:
     if launch.handle.stdout or not options.get("error") or options["error"] == options.get("output"):
         return launch.handle.stdout
     return stdout_beside(launch.handle.log)
+
+
+def _ends_as_under_sbatch(launch: Launch) -> bool:
+    """Slurm kills what an sbatch script leaves running. Declared outputs ask for more: they must be whole."""
+    script = launch.written and launch.written.script
+    if not script or launch.outputs:
+        return False
+    with suppress(OSError), open(script, "rb") as lines:
+        return script.endswith((".sbatch", ".slurm")) or any(line.startswith(b"#SBATCH") for line in lines)
+    return False
 
 
 def _task(launch: Launch, options: Mapping[str, Any]) -> str:

@@ -1,10 +1,17 @@
-# Runs one attempt on a compute node. mulligan writes m_batch and the other m_ settings above this line.
-# The prefix keeps them apart from the job's own environment.
+# Runs one attempt on a compute node. mulligan writes m_batch and the other m_ settings above this line,
+# and then leftovers.sh. The prefix keeps them apart from the job's own environment.
 
 m_index=${SLURM_ARRAY_TASK_ID:-0}
-. "$m_batch/tasks.$((m_index / m_tasks_a_file))" || exit 1
+if ! . "$m_batch/tasks.$((m_index / m_tasks_a_file))"; then
+    # The project has been moved. From 23.02, Slurm makes the directories of a job's output again.
+    if [[ ! -e $m_batch/job.sh ]] && rm -- "$m_batch/$m_index.out"; then
+        while [[ $m_batch/ == "$m_project"/* ]] && rmdir -- "$m_batch"; do m_batch=${m_batch%/*}; done
+    fi
+    exit 1
+fi
 
 m_note() { printf '%s\n' "$*" >>"$m_batch/$m_index.status"; }
+mulligan_say() { m_note "report $1 $2"; }
 m_now() { m_time=${EPOCHREALTIME:-$(date +%s)}; m_time=${m_time/,/.}; }
 
 # afterok is also satisfied by a parent that Slurm has forgotten, and by one that hid a failure under exit 0.
@@ -41,7 +48,7 @@ m_find_module() {
 # m_mirror FILE COPY: keep the file that #SBATCH --output or --error named.
 m_mirror() {
     m_mirrors+=("$1" "$2")
-    [[ $2 != ?*/* || -d ${2%/*} ]] || mkdir -p -- "${2%/*}"
+    [[ $2 != ?*/* || -d ${2%/*} || ! -d $m_project ]] || mkdir -p -- "${2%/*}"
     if [[ -z $m_appends && ( -f $2 || ! -e $2 ) ]]; then
         tail -c +1 -f "$1" >"$2" &
         m_tails+=($!)
@@ -55,9 +62,39 @@ m_finish_mirrors() {
     fi 2>/dev/null
     set -- "${m_mirrors[@]}"
     while (($#)); do
-        if [[ $m_appends ]]; then cat "$1" >>"$2"; else cat "$1" >"$2"; fi
+        if [[ $m_appends ]]; then cat <"$1" >>"$2"; else cat <"$1" >"$2"; fi || m_fail "report uncopied $2"
         shift 2
     done
+}
+
+m_fail() {
+    m_note "$1"
+    m_exit=1
+}
+
+# The command writes to a pipe, on descriptor 9. Given the log itself, `> /dev/stderr` would truncate it.
+m_start_relay() {
+    coproc { trap '' HUP INT TERM USR1 USR2 && exec cat 3>&1 >>"$m_log"; }
+    m_relay=$!
+    exec 8<&"${COPROC[0]}"- 9>&"${COPROC[1]}"-
+}
+
+# Descriptor 8 ends when the relay does. A process that the command left can delay that, but not for long.
+m_finish_relay() {
+    exec 9>&-
+    read -r -t "$1" -u 8
+    (($? > 128)) || wait "$m_relay" || m_fail "report unlogged"
+}
+
+# If the project has been renamed, go on in it through descriptor 7.
+m_follow_project() {
+    local now=/proc/$$/fd/7
+    [[ -d $now && ! $m_project -ef $now ]] || return 0
+    m_batch=${m_batch/#"$m_project"\//$now/}
+    m_log=${m_log/#"$m_project"\//$now/}
+    m_outputs=("${m_outputs[@]/#"$m_project"\//$now/}")
+    m_mirrors=("${m_mirrors[@]/#"$m_project"\//$now/}")
+    m_has_moved=1
 }
 
 # A step's OOM kill and a grace time are soon forgotten, or never reach accounting.
@@ -92,28 +129,43 @@ if ! cd -- "$m_workdir" 2>>"$m_log"; then
     m_note "ended $m_time 1"
     exit 1
 fi
-[[ -z $m_checkpoint || -d $m_checkpoint ]] || mkdir -p -- "$m_checkpoint"
+exec 7<"$m_project"
+[[ -z $m_checkpoint || -d $m_checkpoint || ! -d $m_batch ]] || mkdir -p -- "$m_checkpoint"
 : >>"$m_stdout"
 m_start_mirrors
+m_start_relay
 
-trap 'm_signal=TERM m_was_interrupted=1' TERM
+trap 'm_signal=TERM m_was_interrupted=1 mulligan_stopped=1' TERM
 if [[ $m_warning ]]; then
     trap 'm_signal=$m_warning m_was_interrupted=1; kill -s "$m_warning" "$m_child" 2>/dev/null' "$m_warning"
 fi
-m_run 2>>"$m_log" >>"$m_stdout" <"$m_stdin" &
+if [[ $m_stdout == "$m_log" ]]; then exec 6>&9; else exec 6>>"$m_stdout"; fi
+m_run >&6 2>&9 <"$m_stdin" 6>&- 7<&- 8<&- 9>&- &
 m_child=$!
 while m_was_interrupted= && { wait "$m_child" 2>/dev/null; m_status=$?; } && [[ $m_was_interrupted ]]; do :; done
 
+exec 6>&-
 m_exit=$m_status
+m_follow_project
+if [[ $m_ends_at_once || $m_signal ]]; then
+    m_finish_relay 2
+else
+    [[ ${m_warning:-TERM} == TERM ]] || trap '' "$m_warning" # It was meant for the command.
+    # Slurm gives each task of a step another value, and those tasks are srun's to wait for.
+    mulligan_mark=${SLURM_TASK_PID:+SLURM_TASK_PID=$SLURM_TASK_PID}
+    mulligan_spared="$m_relay ${m_tails[*]}"
+    mulligan_has_time_limit=$m_has_time_limit
+    mulligan_finish_writers "$m_status" "${m_outputs[@]}" || m_exit=1
+    m_finish_relay 10
+fi
+m_follow_project
+[[ ! ($m_has_moved && -e $m_project) ]] || m_fail "report split $m_project"
 if [[ $m_signal ]]; then
     m_note "signal $m_signal"
     ((m_exit)) || m_exit=1
 fi
 for m_output in "${m_outputs[@]}"; do
-    if ((m_status == 0)) && [[ ! -e $m_output ]]; then
-        m_note "missing $m_output"
-        m_exit=1
-    fi
+    ((m_status)) || [[ -e $m_output ]] || m_fail "missing ${m_output#/proc/$$/fd/7/}"
 done
 m_finish_mirrors
 m_ask_about_steps && ((m_exit == 0)) && : >"$m_batch/$m_index.clean"

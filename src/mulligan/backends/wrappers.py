@@ -1,0 +1,100 @@
+"""The shell code that the backends' wrappers share, and the reports that it makes.
+
+`leftovers.sh` lets a command's writers finish, and `outputs.sh` keeps outputs clean where the controller cannot.
+Both report through `mulligan_say KIND TEXT`. A wrapper with no shared disk prints each report to the log.
+"""
+
+import os
+import re
+from collections.abc import Iterable
+from functools import cache
+from hashlib import sha256
+from importlib.resources import files
+from shlex import quote
+
+from msgspec.structs import replace
+
+from mulligan import leftovers
+from mulligan.backends.protocol import Launch, Written
+from mulligan.model.causes import Cause
+from mulligan.model.evidence import Evidence, Verdict
+
+MARK = "_MULLIGAN_ATTEMPT_KEY"  # The variable by which an attempt's processes are recognised.
+
+_REFUSAL_ADVICE = "Declare the files that the job itself makes, or write `keep_outputs: true`."
+_COMMENT = re.compile(r"(?:^|\s)#(?:\s.*)?$")
+
+
+@cache
+def shell_source(package: str, name: str) -> str:
+    """Return a shell file without its comments and indentation, since it is sent with every attempt."""
+    lines = (_COMMENT.sub("", line).strip() for line in files(package).joinpath(name).read_text().splitlines())
+    return "\n".join(filter(None, lines))
+
+
+def library(name: str) -> str:
+    """Return one of the shared shell files."""
+    return shell_source(__package__, name)
+
+
+def written_paths(launch: Launch) -> Written:
+    """Return the job's paths on a machine with no shared disk, with each output directory before its contents."""
+    written = launch.written or Written(launch.workdir, launch.outputs)
+    return replace(written, outputs=tuple(sorted(written.outputs, key=lambda path: os.path.normpath(path).count("/"))))
+
+
+def settings(launch: Launch) -> str:
+    """Return the shell code that sets up both libraries for an attempt on a machine with no shared disk."""
+    key = launch.handle.key
+    written = written_paths(launch)
+    appended = [path for path in written.outputs if not launch.has_run_before and _only_appends(launch, path)]
+    values = {
+        "key": key,
+        "job": sha256(os.fsencode(launch.checkpoint or key)).hexdigest()[:12],  # The path is unique to a run's job.
+        "mark": f"{MARK}={key}",
+        "workdir": written.workdir,
+        "appended": "\n".join(appended),
+        "keeps_outputs": "yes" * launch.keeps_outputs,
+        "is_retry": "yes" * launch.is_retry,
+        "has_time_limit": "yes" * bool(launch.handle.resources.time),
+    }
+    lines = [f"mulligan_{name}={quote(value)}" for name, value in values.items()]
+    printer = """mulligan_say() { printf 'mulligan[%s] %s: %s\\n' "$mulligan_key" "$1" "$2"; }"""
+    return "\n".join([*lines, 'export "$mulligan_mark"', printer])
+
+
+def prelude(launch: Launch) -> str:
+    """Return both libraries and their settings."""
+    return "\n".join([library("leftovers.sh"), library("outputs.sh"), settings(launch)])
+
+
+def _only_appends(launch: Launch, path: str) -> bool:
+    text = launch.command if isinstance(launch.command, str) else " ".join(launch.command)
+    target = rf"""\s*["']*(?:\./)?{re.escape(path)}(?![^\s"';&|)])"""
+    return bool(re.search(rf"(?:>>|\btee\s+(?:-a|--append)\s){target}", text)) and not re.search(f"[^>]>{target}", text)
+
+
+def with_logged_reports(evidence: Evidence, key: str, text: str) -> Evidence:
+    """Apply the reports that an attempt printed in `text`, and take them out of the log that is to be diagnosed."""
+    pattern = re.compile(rf"mulligan\[{re.escape(key)}\] (\w+): (.*)\n?")
+    return with_reports(replace(evidence, log=pattern.sub("", evidence.log)), pattern.findall(text))
+
+
+def with_reports(evidence: Evidence, reports: Iterable[tuple[str, str]]) -> Evidence:
+    """Add a remark, and a verdict if the wrapper failed the attempt. Each report is a kind and a text."""
+    unique = dict.fromkeys(reports)
+    by_kind = dict(unique.keys())
+    evidence = replace(evidence, remark="; ".join(text for kind, text in unique if kind == "note") or None)
+    if "refused" in by_kind:
+        return replace(evidence, verdict=Verdict(Cause.CONFIG, by_kind["refused"], _REFUSAL_ADVICE), started=None)
+    cause = evidence.verdict and evidence.verdict.cause
+    if cause is Cause.TIMEOUT and "waiting" in by_kind:  # A longer limit would only mean a longer wait.
+        return _cut_short(evidence, by_kind["waiting"], "at the time limit")
+    if cause is None and "unfinished" in by_kind:
+        return _cut_short(evidence, by_kind["unfinished"], "since it seemed never to end")
+    return evidence
+
+
+def _cut_short(evidence: Evidence, names: str, when: str) -> Evidence:
+    text = f"the command exited 0, but a process that it left ({names}) was still writing, and was stopped {when}"
+    return replace(evidence, exit_code=0, verdict=Verdict(Cause.ERROR, text, leftovers.ADVICE))
