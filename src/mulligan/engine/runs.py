@@ -117,7 +117,7 @@ def take_run(
     if source.table and earlier != source.directory:
         say(f"This continues the run that was started in {earlier}. For one of its own, add --name.")
     elif is_submission(source) and not (once or source.name):
-        say(f'This continues the unfinished run of "{book.name}". To submit it again beside that, add --name.')
+        say(f'This continues the unfinished run of "{book.name}". To submit it again too, give a new --name.')
     return book, lease
 
 

@@ -7,14 +7,15 @@ The ledger keeps a digest of each value, taken after its secrets are masked. A r
 import os
 import pwd
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 
 from msgspec import Struct
 
 from mulligan.backends.registry import backend_class
 from mulligan.engine.digests import digest
-from mulligan.engine.programs import Scripts
+from mulligan.engine.scripts import Scripts, own_text
 from mulligan.model.jobs import Command, Entry, Plan
 from mulligan.model.masking import MASK, mask
 from mulligan.model.pools import Pool
@@ -69,7 +70,6 @@ class Variables:
 
     def __init__(self, plan: Plan) -> None:
         self._scripts = Scripts(plan.directory)
-        self._by_command: dict[tuple[Command, str], frozenset[str]] = {}
         self._by_entry: dict[str, frozenset[str]] = {}
         self.of_hooks: set[str] = set()
         for entry in {job.entry.name: job.entry for job in plan.jobs}.values():
@@ -105,10 +105,9 @@ class Variables:
             self._by_entry[entry.name] = named - given
 
     def _in(self, command: Command, entry: Entry) -> frozenset[str]:
-        key = (command, entry.workdir)
-        if key not in self._by_command:
-            self._by_command[key] = _names_read(self._scripts.texts(command, entry.workdir))
-        return self._by_command[key]
+        """Return the variables that the command and its scripts read, and that none of them sets first."""
+        scans = [_scan(text) for text in (own_text(command), *self._scripts.run_by(command, entry.workdir))]
+        return frozenset().union(*(read for read, _ in scans)).difference(*(assigned for _, assigned in scans))
 
 
 def environment_digest(masks_secrets: bool = True) -> int:
@@ -117,30 +116,29 @@ def environment_digest(masks_secrets: bool = True) -> int:
     return digest([(name, _masked(name, value)) for name, value in items] if masks_secrets else items)
 
 
-def _names_read(texts: Iterable[str]) -> frozenset[str]:
-    """Return the variables that the texts read, and do not set first."""
-    read: set[str] = set()
-    assigned: set[str] = set()
-    for text in texts:
-        code = re.sub(_COMMENT, "", text) if "#" in text else text
-        first_read: dict[str, int] = {}
-        for match in re.finditer(_MENTION, code):
-            name = match[1] or match[2] or match[3]
-            if _matters(name, code, match.end()):
-                first_read.setdefault(name, match.start())
-        read.update(first_read)
-        for match in re.finditer(_ASSIGNMENT, code) if "=" in code or "for " in code else ():
-            name = match[1] or match[3]
-            if first_read.get(name, len(code) + 1) > max(match.end(), match.end(2)):
-                assigned.add(name)
-    return frozenset(read - assigned)
+@lru_cache(maxsize=256)
+def _scan(text: str) -> tuple[frozenset[str], frozenset[str]]:
+    """Return the variables that the text reads, and those that it sets before it reads them."""
+    code = re.sub(_COMMENT, "", text) if "#" in text else text
+    first_read: dict[str, int] = {}
+    for match in re.finditer(_MENTION, code):
+        name = match[1] or match[2] or match[3]
+        if _matters(name, starts_a_path=code[match.end() : match.end() + 3].lstrip('}"').startswith("/")):
+            first_read.setdefault(name, match.start())
+    assigned = set()
+    for match in re.finditer(_ASSIGNMENT, code) if "=" in code or "for " in code else ():
+        name = match[1] or match[3]
+        if first_read.get(name, len(code) + 1) > max(match.end(), match.end(2)):
+            assigned.add(name)
+    return frozenset(first_read), frozenset(assigned)
 
 
-def _matters(name: str, code: str, end: int) -> bool:
+@lru_cache(maxsize=256)
+def _matters(name: str, starts_a_path: bool) -> bool:
     """A variable of the login matters only as part of a path, where a blank would lead to another directory."""
     if re.fullmatch(_SUPPLIED, name):
         return False
-    return not re.fullmatch(_OF_THE_LOGIN, name) or name == "USER" or code[end : end + 3].lstrip('}"').startswith("/")
+    return not re.fullmatch(_OF_THE_LOGIN, name) or name == "USER" or starts_a_path
 
 
 def _digest_of(name: str) -> int:

@@ -13,7 +13,7 @@ from mulligan.engine.controller import Controller, Mode
 from mulligan.engine.observer import Observer
 from mulligan.engine.orders import cancel_run
 from mulligan.engine.probe import has_ended_unseen
-from mulligan.engine.programs import program_digest
+from mulligan.engine.scripts import program_digest
 from mulligan.engine.variables import Variables, environment_digest
 from mulligan.ledger.book import Book
 from mulligan.ledger.lease import Lease
