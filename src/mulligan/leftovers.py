@@ -7,7 +7,6 @@ The local supervisor uses `Leftovers`. A wrapper that acts after its command, as
 `adopt_orphans` before the command and `finish` after it. The supervisor must stay small, so this imports very little.
 """
 
-import json
 import os
 import signal
 import time
@@ -44,6 +43,7 @@ class Leftovers:
         self._progress = _Progress(now)
         self._last_awaited: dict[int, float] = {}
         self._kill_at: dict[int, float] = {}
+        self._early_pipes: set[Pipe] = set()
         self._cut_pipes: set[Pipe] = set()  # A writer of each was stopped here.
         self._stopped_names: dict[str, None] = {}
         self._all_killed_at = inf
@@ -60,7 +60,8 @@ class Leftovers:
 
     def look(self, found: list[Process], outputs: Iterable[str], now: float, must_end: bool = False) -> None:
         """Signal the processes whose time is up. With `must_end`, as at the time limit, that is all of them."""
-        graph = _Graph([process for process in found if process.pid not in self._kill_at], found, self._stdin)
+        self._forget_other_inputs(found, now)
+        graph = _Graph([process for process in found if process.pid not in self._kill_at], found)
         holders = graph.holders([os.path.realpath(output) for output in outputs])
         drainers = graph.drainers()
         readers = [process for process in drainers if not process.inputs.keys() & self._cut_pipes]
@@ -83,6 +84,15 @@ class Leftovers:
                 processes.send(process.pid, signal.SIGKILL)
         self._all_killed_at = max((self._kill_at.get(process.pid, inf) for process in found), default=inf)
 
+    def _forget_other_inputs(self, found: list[Process], now: float) -> None:
+        """Keep only the pipes that can hold the command's output. One that appears later is a monitor's own."""
+        if now < self._began + LINGER or not self._early_pipes:
+            self._early_pipes.update(*(process.reads for process in found))
+        programs = {pipe for process in found if process.reads_its_program for pipe in process.inputs}
+        relevant = self._early_pipes - programs - {self._stdin}
+        for process in found:
+            process.inputs = {pipe: unread for pipe, unread in process.inputs.items() if pipe in relevant}
+
     def _stop(self, victims: list[Process], now: float) -> None:
         for process in victims:
             # What a stopped process starts meanwhile may be its clean-up, so it gets only the parent's KILL.
@@ -98,12 +108,9 @@ class Leftovers:
 class _Graph:
     """How the processes are connected, by pipes and by descent."""
 
-    def __init__(self, running: list[Process], everyone: list[Process], stdin: Pipe | None) -> None:
+    def __init__(self, running: list[Process], everyone: list[Process]) -> None:
         self.processes = running
         self._everyone = everyone  # With those that are being stopped, which can still write.
-        ignored = {stdin, *(pipe for process in everyone if process.reads_its_program for pipe in process.inputs)}
-        for process in everyone:
-            process.inputs = {pipe: unread for pipe, unread in process.inputs.items() if pipe not in ignored}
 
     def holders(self, outputs: list[str]) -> list[Process]:
         """Find those that have an output, or a file within one, open for writing."""
@@ -212,13 +219,14 @@ def finish(outputs: Collection[str], grace: float = 10.0, must_end: Callable[[],
         if time.monotonic() > leftovers.kill_time + processes.UNKILLABLE_AFTER:
             break
         time.sleep(_LOOK_EVERY)
-    report(remark=leftovers.remark, cut_short=leftovers.failure)
+    report(note=leftovers.remark, cut_short=leftovers.failure)
     return leftovers
 
 
-def report(**facts: str | None) -> None:
-    """Add facts to the attempt's report, if there is one."""
+def report(**texts: str | None) -> None:
+    """Add a line to the attempt's report, if it has one, for each kind that has a text."""
     path = os.environ.get(REPORT_VARIABLE)
-    if path and (known := {name: text for name, text in facts.items() if text}):
-        with suppress(OSError), open(path, "a") as file:
-            print(json.dumps(known), file=file)
+    lines = [f"{kind} {' '.join(text.split())}\n" for kind, text in texts.items() if text]
+    if path and lines:
+        with suppress(OSError), open(path, "a", errors="replace") as file:
+            file.writelines(lines)

@@ -9,6 +9,8 @@ from unittest import mock
 
 import pytest
 
+from mulligan.engine.containing import contained
+from mulligan.model.pools import Pool
 from support import exported, lab_directory, lab_is_unavailable, prepare_lab, until, wait_until
 
 SCRIPT = Path(__file__).parent.parent / "labs/docker-lab"
@@ -77,13 +79,13 @@ def test_a_single_command_keeps_its_streams_status_and_options(project, containe
 
 @with_docker
 def test_variables_reach_the_container_and_leave_its_engine_alone(project, containers):
-    env = {"DOCKER_HOST": "nonsense", "PYTHONHOME": "/absent", "TOKEN": "two\nlines"}
-    run = f'echo "$DOCKER_HOST $PYTHONHOME $TOKEN" > seen; {until("go")}'
+    env = {"DOCKER_HOST": "nonsense", "PYTHONHOME": "/absent", "DOCKER_TOKEN": "two\nlines"}
+    run = f'echo "$DOCKER_HOST $PYTHONHOME $DOCKER_TOKEN" > seen; {until("go")}'
     project.jobs({"job": {"run": run, "image": IMAGE, "env": env}})
     running = project.start("run", "jobs.yaml")
     wait_until(lambda: project.lines("seen") == ["nonsense /absent two", "lines"])
     lookers = [" ".join(it.cmdline()) for it in project.processes() if IMAGE in " ".join(it.cmdline())]
-    assert [("TOKEN" in line, "lines" in line) for line in lookers] == [(True, False)] * 2
+    assert [("DOCKER_TOKEN" in line, "lines" in line) for line in lookers] == [(True, False)] * 2
     project.write("go")
     running.communicate()
 
@@ -159,6 +161,32 @@ def test_an_engine_that_is_down_is_waited_for(project, containers):
         assert running.wait() == 0
     assert project.history("second", "cause") == ["transient", None]
     assert project.lines("motd") == ["in the image"]
+
+
+@with_docker
+def test_writers_finish_in_a_container_and_monitors_are_stopped(project, containers):
+    slow = "while read -r line; do sleep 0.5; echo $line; done"
+    project.write("tool", f"#!/bin/sh\nmkfifo /tmp/p; ({slow}) < /tmp/p > listed & seq 5 > /tmp/p")
+    endless = "while true; do date; sleep 0.2; done"
+    jobs = {
+        "held": {"run": f"seq 5 | ({slow}) > held &", "outputs": ["held"]},
+        "listed": {"run": ["./tool"]},
+        "monitor": {"run": f"({endless} | tee mon.log) &"},
+        "endless": {"run": f"{endless} > endless &", "outputs": ["endless"], "resources": {"time": "8s"}, "retry": 0},
+    }
+    project.jobs(jobs, defaults={"image": IMAGE})
+    project("run", "jobs.yaml", "-j", "4", expect=1)
+    assert project.lines("held") == project.lines("listed") == list("12345")
+    assert [project.history(name, "cause") for name in jobs] == [[None], [None], [None], ["error"]]
+    assert "stopped what it left running" in project("why", "monitor").stdout
+
+
+@with_docker
+def test_an_image_needs_no_shell(project, containers):
+    shutil.copy("/bin/busybox", project.path / "echo")
+    layer = subprocess.check_output(["tar", "-c", "echo"], cwd=project.path)
+    subprocess.run(["docker", "import", "-", "lab/bare"], input=layer, env=project.env, check=True, capture_output=True)
+    assert project("run", "--image", "lab/bare", "--", "/echo", "hello").stdout == "hello\n"
 
 
 @with_docker
@@ -238,6 +266,14 @@ def test_a_step_that_cannot_run_the_image_is_refused_before_anything_runs(projec
     pools["cluster"]["containers"] = "off"
     project.jobs(jobs, pools=pools)
     project("check", "jobs.yaml", "--show-requests")
+
+
+def test_a_job_sent_to_a_pool_outside_its_ladder_does_not_run_on_the_host(bench_for):
+    bench = bench_for(Pool("cluster", "slurm"))
+    bench.image = IMAGE
+    launch = contained(bench.prepare("touch ran"), "/state")
+    done = subprocess.run(launch.command, cwd=launch.workdir, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (127, f'mulligan: the pool "cluster" cannot run the image {IMAGE}\n')
 
 
 @pytest.mark.parametrize("place", ["pool", "job"])

@@ -46,13 +46,14 @@ def test_monitors_are_stopped_and_why_says_so(project):
     commands = {
         "pipeline": f"({MONITOR} | tee mon.log) &",
         "restarted": "(while true; do tail -f /dev/null | cat || true; done) &",
+        "sampler": "while true; do date | (sleep 0.5; cat); done &",
         "reader": "tail -f reader &",
         "document": f"{sys.executable} - <<EOF &\nimport time; time.sleep(600)\nEOF",
         "logged": f"exec > >(tee logged.log); {MONITOR} &",
     }
     jobs = {name: {"run": f"touch {name}\n{run}", "outputs": [name]} for name, run in commands.items()}
     project.jobs(jobs)
-    project.start("run", "jobs.yaml", "-j", "5").wait(timeout=leftovers.IDLE_PATIENCE - 5)
+    project.start("run", "jobs.yaml", "-j", "6").wait(timeout=leftovers.IDLE_PATIENCE - 5)
     assert set(project.states().values()) == {"succeeded"}
     assert all("stopped what it left running" in project("why", name).stdout for name in jobs)
     project.wait_for_rest()

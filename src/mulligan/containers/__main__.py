@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from mulligan.containers.arguments import arguments
 from mulligan.containers.orders import WARNING, Order
@@ -23,6 +24,7 @@ _ROOTLESS = re.compile(r'name=rootless|"rootless": ?true')
 _NOT_RUNNING = re.compile(r"Cannot connect to|failed to connect to the docker API")
 _ENGINE_PATIENCE = 20.0  # Enough for an engine to restart.
 _ASK_EVERY = 0.5
+_NOT_FOUND = 127
 
 
 class Container:
@@ -33,14 +35,16 @@ class Container:
     def run(self) -> int:
         program = self._order.program
         if not program:
-            return _fail(f"cannot run {self._order.image}: no container engine is installed", 127, "no_engine")
+            return _fail(f"cannot run {self._order.image}: no container engine is installed", _NOT_FOUND, "no_engine")
         try:
             if not self._wait_for_the_engine():
                 return self._fail_without_an_engine()
         except OSError as error:
-            return _fail(f"cannot run {program}: {error.strerror}", 127, "no_engine")
+            return _fail(f"cannot run {program}: {error.strerror}", _NOT_FOUND, "no_engine")
         is_rootless = bool(os.getuid() and _ROOTLESS.search(self._ask("info", "--format", "{{json .}}")))
         try:
+            if self._lacks_a_shell(is_rootless):
+                self._order = replace(self._order, wrapper="")
             status = self._wait(subprocess.Popen([program, *arguments(self._order, is_rootless)]))
             if self._ask("container", "inspect", "--format", "{{.State.OOMKilled}}", self._order.name) == "true":
                 limit = f" under a limit of {format_size(self._order.memory)}" if self._order.memory else ""
@@ -70,7 +74,17 @@ class Container:
         text = f"cannot run {self._order.image}: the engine of {self._order.program} does not answer"
         if self._order.used_mark and os.path.exists(self._order.used_mark):
             return _fail(text, os.EX_TEMPFAIL, "engine_down")
-        return _fail(text, 127, "no_engine")
+        return _fail(text, _NOT_FOUND, "no_engine")
+
+    def _lacks_a_shell(self, is_rootless: bool) -> bool:
+        """Try the image's shell, unless the command needs one anyway. Without one there can be no wrapper."""
+        command = self._order.command
+        if isinstance(command, str) or os.path.basename(command[0]) in ("sh", "bash"):
+            return False
+        trial = replace(self._order, command=("/bin/sh", "-c", ":"), wrapper="")
+        status = _quietly(trial.program, *arguments(trial, is_rootless)).returncode
+        self._remove()
+        return status == _NOT_FOUND
 
     def _wait(self, client: "subprocess.Popen[bytes]") -> int:
         signal.signal(signal.SIGALRM, lambda *_: client.kill())  # Removing the container then kills it.
@@ -91,7 +105,9 @@ class Container:
 
     def _pass_on(self, number: int, _: object) -> None:
         name = signal.Signals(number).name.removeprefix("SIG")
-        self._ask("kill", "--signal", self._order.warning if name == WARNING else name, self._order.name)
+        if name == WARNING and not self._order.wrapper:  # A wrapper translates it itself.
+            name = self._order.warning
+        self._ask("kill", "--signal", name, self._order.name)
 
     def _remove(self) -> str:
         return _quietly(*self._order.removal()).stderr

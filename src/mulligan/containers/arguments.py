@@ -20,7 +20,8 @@ def arguments(order: Order, is_rootless: bool) -> list[str]:
     """What it writes must be ours. Where the engine has no root, that is what root in a container means."""
     user = "0:0" if is_rootless else f"{os.getuid()}:{os.getgid()}"
     usual = ["TMPDIR=/tmp"] if user == "0:0" else ["TMPDIR=/tmp", "HOME=/tmp"]
-    first, *rest = _command(order.command)
+    wrapper = ["/bin/sh", "-c", order.wrapper, "sh"] if order.wrapper else []
+    first, *rest = *wrapper, *_command(order.command)
     return [
         *("run", "--name", order.name, "--init", "--interactive", "--user", user),
         *(f"--mount={_at_the_same_path(folder)}" for folder in _folders(order)),

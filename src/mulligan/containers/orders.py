@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 WARNING = "USR1"  # It stands for the job's own warning, which may be a signal that means more to that process.
-_READ_ON_THE_HOST = re.compile(r"HOME|PATH|TMPDIR|(DOCKER|CONTAINERS?|XDG|LD)_.*|PYTHON.*")
+_READ_ON_THE_HOST = re.compile(r"HOME|PATH|TMPDIR|((DOCKER|CONTAINERS?|XDG|LD)_|PYTHON)(?!.*(PASS|TOKEN|SECRET|KEY)).*")
 
 
 class Order(Struct, frozen=True):
@@ -25,6 +25,7 @@ class Order(Struct, frozen=True):
     warning: str
     used_mark: str | None = None  # A file that exists once an engine has answered in this run.
     has_gpus: bool = False
+    wrapper: str = ""  # Shell code that takes the command as its arguments.
 
     def argv(self) -> tuple[str, ...]:
         return sys.executable, "-P", "-m", "mulligan.containers", json.dumps(msgspec.to_builtins(self))

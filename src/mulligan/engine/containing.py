@@ -1,13 +1,16 @@
 """A launch with an `image`, for a backend that has a container engine. That backend sees only another command."""
 
 import os
+from shlex import join, quote
 
 from msgspec.structs import replace
 
+from mulligan.backends.local.supervisor import REPORT_SUFFIX
 from mulligan.backends.protocol import Launch
 from mulligan.backends.registry import backend_class
 from mulligan.containers.orders import WARNING, Order, divided
 from mulligan.engine.digests import digest
+from mulligan.engine.staging import staging_root
 from mulligan.model.pools import ContainerEngine
 
 _REFUSAL = ("/bin/sh", "-c", 'printf "mulligan: %s\\n" "$1" >&2; exit 127', "sh")
@@ -41,7 +44,31 @@ def _through(launch: Launch, engine: ContainerEngine, state_directory: str, run_
         grace=engine.grace,
         warning=launch.warning[0] if launch.warning else WARNING,
         used_mark=run_directory and os.path.join(run_directory, "containers"),
+        wrapper=_wrapper(launch, engine),
         has_gpus=bool(launch.handle.resources.gpus),
     )
     warning = launch.warning and (WARNING, launch.warning[1])
     return replace(launch, command=order.argv(), env=env, warning=warning, container_removal=order.removal())
+
+
+def _wrapper(launch: Launch, engine: ContainerEngine) -> str:
+    """Return the shell code that keeps the container alive until the command's writers have finished."""
+    from mulligan.backends.wrappers import MARK, library, shell_source
+
+    handle = launch.handle
+    settings = {
+        "mark": f"{MARK}={handle.key}",
+        "report": handle.log + REPORT_SUFFIX,
+        "warning": launch.warning[0] if launch.warning else WARNING,
+        "grace": str(round(10 * engine.grace)),
+        "has_time_limit": "yes" * bool(handle.resources.time),
+    }
+    staged = [staging_root(launch.checkpoint or "", handle)] if launch.staging else []
+    return "\n".join(
+        [
+            library("leftovers.sh"),
+            *(f"mulligan_{name}={quote(value)}" for name, value in settings.items()),
+            f'mulligan_finish() {{ mulligan_finish_writers "$1" {join([*launch.outputs, *staged])}; }}',
+            shell_source("mulligan.containers", "wrapper.sh"),
+        ]
+    )

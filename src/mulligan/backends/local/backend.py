@@ -47,10 +47,6 @@ class _Live(Struct):
     cancelled: float | None = None
     doubted: float | None = None  # Since when it has seemed lost.
 
-    def is_declared_never_started(self) -> bool:
-        """A claim proves nothing of what was seen to start, since its file can have been deleted."""
-        return self.started is None and self.handle.backend_id is None and claim_never_started(self.handle.log)
-
     def is_in_flux(self) -> bool:
         if self.doubted:
             return time.monotonic() - self.doubted < _PATIENCE
@@ -131,12 +127,11 @@ class LocalBackend:
             self.withdraw([handle.key for handle in handles])
 
     def withdraw(self, keys: Sequence[str]) -> None:
-        self._require_the_run_directory()
         self._news += self._read_journals()  # First, since a claim may have been deleted along with the logs.
         taken_back = []
         for key in keys:
             live = self._live.get(key)
-            if live and live.is_declared_never_started():
+            if live and self._declare_never_started(live):
                 self._news.append(self._last(Withdrawn(key)))
                 taken_back.append(key)
         if taken_back and self._current:  # Others may be held behind them.
@@ -199,6 +194,13 @@ class LocalBackend:
         """Another supervisor of this run has attempts here, for which a queue in ours would leave no room."""
         return any(link is not self._current and link.is_here and link.is_alive() for link in self._links)
 
+    def _declare_never_started(self, live: _Live) -> bool:
+        """Try to claim it. That proves nothing of what was seen to start, since its file can have been deleted."""
+        if live.started is not None or live.handle.backend_id is not None:
+            return False
+        self._require_the_run_directory()
+        return claim_never_started(live.handle.log)
+
     def _require_the_run_directory(self) -> None:
         """A claim or a new supervisor would make the old path again."""
         if not os.path.isdir(self._run_directory):
@@ -253,7 +255,7 @@ class LocalBackend:
             "key": handle.key,
             "argv": [*self._shell, command] if isinstance(command, str) else command,
             "workdir": launch.workdir,
-            "directory": launch.directory or launch.workdir,
+            "directory": launch.directory or self._run_directory,
             "run_directory": self._run_directory,
             "env": launch.env,
             "log": handle.log,
@@ -336,7 +338,6 @@ class LocalBackend:
 
     def _settle_strays(self, dead: list[Link]) -> Iterator[Update]:
         """Attempts whose supervisor is dead, elsewhere or unknown."""
-        self._require_the_run_directory()
         now, lost = time.monotonic(), []
         for key, live in list(self._live.items()):
             if live.last_event and live.link not in dead:
@@ -344,7 +345,7 @@ class LocalBackend:
                     yield self._declare(live, Verdict(Cause.CANCELLED, f"{live.link.host} did not answer the cancel"))
             elif live.link and live.link is self._current:
                 continue
-            elif live.is_declared_never_started():
+            elif self._declare_never_started(live):
                 yield self._last(Withdrawn(key))
             elif live.last_event or self._is_in_no_journal(live, now):
                 lost.append(live)

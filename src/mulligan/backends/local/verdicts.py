@@ -1,7 +1,6 @@
 """From a supervisor's record of an ended attempt to evidence."""
 
 import errno
-import json
 import os
 import signal
 from contextlib import suppress
@@ -22,7 +21,9 @@ _ENGINE_ADVICE = "Install or start Docker or Podman. To run the command on the h
 
 
 def evidence_of(record: dict[str, Any], handle: Handle, host: str, started: float | None) -> Evidence:
-    record = record | _report(handle.log)
+    # A job that exits 0 has recovered from whatever failed within it, such as one try of `mulligan.run`.
+    reports = [(kind, text) for kind, text in _reports(handle.log) if record["status"] != 0 or kind == "note"]
+    record = record | dict(reports)
     status = record["status"]
     died_of = -status if status and status < 0 else None
     exit_code = 128 + died_of if died_of else status
@@ -40,16 +41,18 @@ def evidence_of(record: dict[str, Any], handle: Handle, host: str, started: floa
         ended=record["at"],
         remark=record.get("remark"),
     )
+    if reports:
+        from mulligan.backends.wrappers import with_reports
+
+        evidence = with_reports(evidence, [*reports, ("note", evidence.remark)] if evidence.remark else reports)
     return evidence if evidence.succeeded else replace(evidence, log=read_logs(handle.log, handle.stdout))
 
 
-def _report(log: str) -> dict[str, str]:
-    """Read what the attempt's wrappers, such as a container's, have added to the supervisor's record."""
-    facts: dict[str, str] = {}
-    with suppress(OSError, ValueError), open(log + REPORT_SUFFIX) as report:
-        for line in report:
-            facts |= json.loads(line)
-    return facts
+def _reports(log: str) -> list[tuple[str, str]]:
+    """Read what the attempt's wrappers, such as a container's, have to say. Each line is a kind and a text."""
+    with suppress(OSError), open(log + REPORT_SUFFIX, errors="replace") as report:
+        return [line.rstrip("\n").partition(" ")[::2] for line in report]
+    return []
 
 
 def _reported(record: dict[str, Any]) -> Verdict | None:
