@@ -8,6 +8,11 @@ import slurm_lab
 from support import until, wait_until
 
 RETRY = {"unknown": 1, "error": 1, "backoff": "0s"}
+BUNDLED_PIPELINE = {
+    "rows": {"each": "1..2", "run": 'echo "$item" >> all', "retry": 0},
+    "slow": {"run": "echo whole | { exec 3<&0; { sleep 2; cat > late; } <&3 & }", "retry": 0},
+    "merge": {"needs": ["rows", "slow"], "run": "sort all late > out/merged", "outputs": "out/merged", "retry": 0},
+}
 
 
 def edit_during_the_first_attempt(project):
@@ -27,7 +32,7 @@ def edit_during_the_first_attempt(project):
 
 def job(**bundle):
     bundle = {"link": "out/", "install": "echo yes > installed", **bundle}
-    return {"run": "sh code.sh", "retry": RETRY, "outputs": "out/ran", "bundle": bundle}
+    return {"run": "sh code.sh", "retry": RETRY, "outputs": "out/ran", "keep_outputs": True, "bundle": bundle}
 
 
 @pytest.mark.slurm
@@ -44,3 +49,22 @@ def test_kubernetes(project, cluster, store):
         (project.path / "weights").write_bytes(os.urandom(200_000))
     cluster.jobs({"a": job(store=store, exclude="kubeconfig")}, **cluster.settings(workingDir=str(project.path)))
     edit_during_the_first_attempt(project)
+
+
+def deliver_results(project):
+    project("run", "jobs.yaml")
+    assert project.lines("out/merged") == ["1", "2", "whole"]
+    assert not project.has(".mulligan-kept")
+
+
+@pytest.mark.slurm
+def test_results_are_delivered_on_slurm(project, slurm):
+    project.jobs(BUNDLED_PIPELINE, bundle=True, pools={"regular": slurm_lab.pool("ondemand")})
+    deliver_results(project)
+
+
+@pytest.mark.kubernetes
+def test_results_are_delivered_to_a_volume(project, cluster):
+    jobs = {name: job | {"bundle": {"exclude": "kubeconfig"}} for name, job in BUNDLED_PIPELINE.items()}
+    cluster.jobs(jobs, **cluster.settings(workingDir=str(project.path)))
+    deliver_results(project)

@@ -71,7 +71,7 @@ class Attempts:
         self.project.write(".mulligan/go")
 
 
-@pytest.fixture(params=["bash", "dash", "busybox"])
+@pytest.fixture(params=["bash", "busybox", pytest.param("dash", marks=pytest.mark.slow)])
 def attempts(request, project, tmp_path):
     if not (program := shutil.which(request.param)):
         pytest.skip(f"{request.param} is not installed")
@@ -232,6 +232,16 @@ def test_results_can_be_moved_copied_found_and_packed(attempts, project):
     assert not project.has("c")
 
 
+@pytest.mark.parametrize("is_in_the_snapshot", [True, False])
+def test_a_link_can_be_pointed_elsewhere(attempts, project, is_in_the_snapshot):
+    project.write(".gitignore", "" if is_in_the_snapshot else "latest")
+    project.write("v1/name", "one")
+    (project.path / "latest").symlink_to("v1")
+    attempts("mkdir v2; echo two > v2/name; ln -sfn v2 latest")
+    assert os.readlink(project.path / "latest") == "v2"
+    assert attempts("cat latest/name") == "two\n"
+
+
 def test_paths_above_the_root_and_a_root_below_the_jobs_file(attempts, project):
     project.write("../shared/in", "1\n")
     attempts("cat ../shared/in > ../shared/out; echo 2 > ../above")
@@ -258,6 +268,17 @@ def test_the_warning_reaches_the_command(attempts, project):
     attempt.send_signal(signal.SIGUSR1)
     attempts.finish(attempt, expect=5)
     assert project.lines("step") == ["saved"]
+
+
+def test_a_background_writer_finishes_first(attempts, project):
+    slow = "while read -r line; do sleep 0.5; echo $line >> slow; done"
+    attempts(f"seq 3 | {{ exec 3<&0; {{ {slow}; }} <&3 & }}")
+    assert project.lines("slow") == ["1", "2", "3"]
+
+
+def test_a_monitor_is_stopped_and_its_file_is_delivered(attempts, project):
+    assert "stopped what it left running" in attempts("echo 1 > seen; sleep 600 >> seen &")
+    assert project.lines("seen") == ["1"]
 
 
 def test_a_pipeline_survives_clean_and_leaves_no_copy(project):

@@ -73,7 +73,7 @@ mulligan_replace() {
     mulligan_keep "$3" "$2" "an earlier version of ${2#./}, which the job replaced"
   fi
   mulligan_record "$mulligan_records/delivered" "$2"
-  if mulligan_is_folder "$1"; then rm -f "$3"; fi
+  if [ -d "$1" ] || [ -d "$3" ]; then rm -f "$3"; fi
   mv -f "$1" "$3"
 }
 
@@ -94,6 +94,10 @@ mulligan_merge() {
     mulligan_exists "$to/$name" || mulligan_fail "error: cannot write $to/$name"
     if [ "$name" = .git ] || [ "$name" = .mulligan ]; then
       mulligan_keep "$entry" "$place/$name" "the $name that the job made"
+    elif mulligan_is_success && [ -L "$entry" ] && [ -L "$to/$name" ]; then
+      mulligan_record "$mulligan_records/changed/${work##*/}" "$place/$name"
+      rm "$to/$name"
+      mv "$entry" "$to/$name"
     elif mulligan_is_folder "$entry" && [ -d "$to/$name" ]; then
       mulligan_merge "$entry" "$place/$name" "$to/$name"
     elif mulligan_is_success && mulligan_is_under "$work/others" "$place/$name"; then
@@ -126,7 +130,7 @@ mulligan_remove() {
 }
 
 # Sets $live to the target of the link at $path.
-mulligan_locate() {
+mulligan_find_target() {
   live=$mulligan_home/$path
   if [ "$mulligan_home" != "$mulligan_root" ] && mulligan_is_in "$work/rooted" "$path"; then live=$mulligan_root/$path; fi
 }
@@ -136,22 +140,19 @@ mulligan_strip() {
   mulligan_sums | mulligan_without "$work/sums" | while IFS= read -r line; do
     case $line in \\*) printf '%b\0' "${line#*  }" ;; *) printf '%s\0' "${line#*  }" ;; esac
   done | mulligan_lines >"$work/edits"
-  while mulligan_next; do
-    if [ -L "$path" ] || ! mulligan_is_inside "$path"; then printf '%s\0' "$path"; fi
-  done <"$work/files" | mulligan_lines >"$work/relinked"
-  while mulligan_next; do [ -f "$path" ] || printf '%s\0' "$path"; done <"$work/files" | mulligan_lines >"$work/gone"
-  cat "$work/gone" "$work/relinked" >"$work/deleted"
+  mulligan_find . -type f >"$work/present"
+  mulligan_without "$work/present" <"$work/files" >"$work/deleted"
   mulligan_without "$work/edits" "$work/deleted" <"$work/files" | mulligan_each 'rm -f "$@"'
   while mulligan_next; do
-    mulligan_locate
+    mulligan_find_target
     if [ -L "$path" ] && mulligan_is_inside "$path" && { [ "$path" -ef "$live" ] || [ "$(readlink "$path")" = "$live" ]; }; then
       printf '%s\0' "$path" >&3
     else
       printf '%s\0' "$path"
     fi
   done <"$work/links" 3>"$work/intact" | mulligan_lines >"$work/unlinked"
-  while mulligan_next; do
-    if [ -L "$path" ] && mulligan_is_inside "$path"; then printf '%s\0' "$path"; fi
+  while mulligan_next && IFS= read -r line; do
+    if [ -L "$path" ] && mulligan_is_inside "$path" && [ "$(readlink "$path")" = "$line" ]; then printf '%s\0' "$path"; fi
   done <"$work/symlinks" >>"$work/intact"
   mulligan_lines <"$work/intact" | mulligan_each 'rm -f "$@"'
   # Caches, and what the job added to an environment that `install` made, are no results.
@@ -189,7 +190,7 @@ mulligan_deletes_code() {
 
 mulligan_deliver_unlinked() {
   while mulligan_next; do
-    mulligan_locate
+    mulligan_find_target
     if [ -f "$path" ] || [ -L "$path" ]; then
       if mulligan_exists "$live"; then mulligan_replace "$path" "$path" "$live"; fi
       continue

@@ -8,7 +8,8 @@
 #   links     every link made here
 #   copied    live files that are copied, and not linked
 #   personal  those of them that a person has written since the snapshot, which the job cannot replace
-#   files     every file in the copy once `install` has run, and `folders` and `symlinks` likewise
+#   files     every file in the copy once `install` has run, and `folders` likewise
+#   symlinks  the other links in it then, each followed by its target
 
 mulligan_lines() { tr '\000\n' '\n\001'; }
 mulligan_each() { tr '\n\001' '\000\n' | xargs -0 sh -c '[ $# = 0 ] || { '"$1"'; }' sh; }
@@ -76,11 +77,11 @@ mulligan_list_snapshot() {
   { mulligan_find . -type d; printf %s "$mulligan_parents"; } >"$mulligan_work/places"
 }
 
-# FOLDER. Prints its live entries.
+# FOLDER. Prints its live entries, other than a repository or a state directory.
 mulligan_live_entries() {
   for entry in "$mulligan_home/$1"/* "$mulligan_home/$1"/.[!.]* "$mulligan_home/$1"/..?*; do
     case ${entry##*/} in .git | .hg | .mulligan | .mulligan-* | __pycache__) continue ;; esac
-    if mulligan_exists "$entry"; then printf '%s\0' "$1/${entry##*/}"; fi
+    if mulligan_exists "$entry" && [ ! -e "$entry/ledger.sqlite" ]; then printf '%s\0' "$1/${entry##*/}"; fi
   done
 }
 
@@ -174,7 +175,7 @@ mulligan_record() {
 # Some tools act on a link itself, so `tar cf x out` would pack no results. follow.sh stands in front of them.
 mulligan_wrap_tools() {
   mkdir "$work/bin"
-  printf '#!/bin/sh\n%s\n' "$mulligan_follow" >"$work/bin/.follow"
+  printf '#!/bin/sh\n%s\n' "$mulligan_follower" >"$work/bin/.follow"
   chmod +x "$work/bin/.follow"
   for tool in find tar cp rsync du stat gzip gunzip pigz bzip2 xz zstd; do
     if mulligan_has "$tool"; then ln -s .follow "$work/bin/$tool"; fi
@@ -193,7 +194,9 @@ mulligan_overlay() {
   cat "$work/absent" >>"$work/links"
   [ ! -s "$work/links" ] || mulligan_wrap_tools
   mulligan_find . -type f >"$work/files"
-  mulligan_find . -type l | mulligan_without "$work/links" >"$work/symlinks"
+  mulligan_find . -type l | mulligan_without "$work/links" | while mulligan_next; do
+    printf '%s\0%s\0' "$path" "$(readlink "$path")"
+  done | mulligan_lines >"$work/symlinks"
   mulligan_find . -depth -type d >"$work/folders"
   mulligan_sums >"$work/sums"
   : >"$work/ready"

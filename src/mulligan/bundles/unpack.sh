@@ -99,6 +99,25 @@ mulligan_wait() {
   do :; done
 }
 
+mulligan_say() {
+  case $1 in
+    note) echo "mulligan: $2" ;;
+    unfinished) echo "mulligan: error: a process that the command left ($2) was still writing, and was stopped" ;;
+  esac >&2
+}
+
+# Lets background writers finish, by the rule in leftovers.sh, before their files are moved.
+mulligan_await_writers() {
+  mulligan_mark=MULLIGAN_BUNDLE=$MULLIGAN_BUNDLE
+  mulligan_has_time_limit=${MULLIGAN_TIME_S-}
+  eval "set -- $mulligan_output_words"
+  for mulligan_word do
+    shift
+    set -- "$@" "$MULLIGAN_BUNDLE/$mulligan_word"
+  done
+  mulligan_finish_writers "$mulligan_status" "$@"
+}
+
 mulligan_run() {
   mulligan_stopped='' mulligan_child=''
   set +e
@@ -108,6 +127,7 @@ mulligan_run() {
   { (set -e; mulligan_attempt) <&9 9<&- & } 9<&0
   mulligan_child=$!
   mulligan_wait
+  mulligan_await_writers || [ "$mulligan_status" != 0 ] || mulligan_status=1
   trap '' TERM INT HUP QUIT USR1 USR2 XCPU $mulligan_warning
   mulligan_finish "$mulligan_status$mulligan_stopped"
   [ $? = 0 ] || [ "$mulligan_status" != 0 ] || mulligan_status=1

@@ -60,6 +60,7 @@ def bundled(
         "nest": "/".join(names) or "bundle",
         "parents": as_lines("/".join([".."] * (level + 1)) for level in range(min(hints.levels_up, len(names)))),
         "outputs": as_lines(output for output in outputs if output != "." and (site or not output.startswith("../"))),
+        "output_words": join(outputs),
         "keeps_outputs": "yes" * terms.keeps_outputs,
         "appended": as_lines(hints.appended),
         "overwritten": as_lines(hints.overwritten),
@@ -78,7 +79,7 @@ def bundled(
     digest = os.path.basename(archive).removesuffix(SUFFIX)
     places = [os.path.relpath(root, directory), os.path.relpath(home, directory)]
     run = f"mulligan_run_elsewhere {join([digest, *places, KEPT_DIRECTORY])}"
-    return "\n".join([_library(), _assignments(settings), _fetch(bundle, directory, archive), *steps, run])
+    return "\n".join([_packed_library(), _assignments(settings), _fetch(bundle, directory, archive), *steps, run])
 
 
 def salvage(work: str) -> None:
@@ -156,10 +157,21 @@ def _library_name() -> str:
 
 
 @cache
+def _packed_library() -> str:
+    """Return shell text that defines the library in a third of its size, since a command line is short of room."""
+    import gzip
+
+    packed = b64encode(gzip.compress(_library().encode(), mtime=0)).decode()
+    return f'mulligan_library=$(printf %s {packed} | base64 -d | gzip -d) || exit\neval "$mulligan_library"'
+
+
+@cache
 def _library() -> str:
-    return "\n".join([*map(_code, _SCRIPTS), f"mulligan_follow={quote(_code('follow.sh'))}"])
+    writers = _code("mulligan.backends", "leftovers.sh")  # It is read as data, so no code of that layer runs here.
+    own = [_code(__package__, name) for name in _SCRIPTS]
+    return "\n".join([writers, *own, f"mulligan_follower={quote(_code(__package__, 'follow.sh'))}"])
 
 
-def _code(name: str) -> str:
-    lines = (line.strip() for line in files(__package__).joinpath(name).read_text().splitlines())
+def _code(package: str, name: str) -> str:
+    lines = (line.strip() for line in files(package).joinpath(name).read_text().splitlines())
     return "\n".join(line for line in lines if line and not line.startswith("#"))

@@ -123,7 +123,7 @@ def _described(bundle: Bundle, plan: Plan) -> Iterator[str]:
             shown = names if reason is Reason.CREDENTIAL else names[:_MOST_NAMES]
             rest = f" and {len(names) - len(shown)} more" * (len(names) > len(shown))
             fix = '. To pack one, name it under "extra"' * (reason is Reason.CREDENTIAL)
-            yield f"Left out of {bundle.root} {reason}: {printable(', '.join(shown))}{rest}{fix}"
+            yield f"Left out {reason}: {printable(', '.join(shown))}{rest}{fix}"
 
 
 def _bundles(plan: Plan) -> list[Bundle]:
