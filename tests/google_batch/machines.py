@@ -124,9 +124,13 @@ class Job:
             argv = [container.entrypoint, *container.commands]
             mounts = [inside for host, inside in (v.split(":") for v in container.volumes) if host in mounts]
         else:
-            argv = [runnable.script.text.partition("\n")[0].removeprefix("#!"), "-c", runnable.script.text]
+            argv = [runnable.script.text.partition("\n")[0].removeprefix("#!"), runnable.script.text]
         assert mounts or "/mnt/" not in argv[-1]
-        return [word.replace(mounts[0], str(disk)) for word in argv] if mounts else argv
+        argv = [word.replace(mounts[0], str(disk)) for word in argv] if mounts else argv
+        if not container:
+            (disk / "script").write_text(argv[1])
+            argv[1] = disk / "script"
+        return argv
 
     def _end(self, code):
         with self._lock:

@@ -102,3 +102,19 @@ def test_without_the_sdk_check_works_and_run_names_the_extra(project):
     [sent] = json.loads(shown)["requests"]
     assert sent["request"]["job"]["allocationPolicy"]["instances"][0]["policy"]["provisioningModel"] == "SPOT"
     assert "pip install google-cloud-batch" in project("run", *GOOGLE, "--", "true", expect=2).stderr
+
+
+def test_a_single_commands_output_is_whole_or_it_fails(service, mulligan, capfd):
+    mulligan("run", *GOOGLE, "--", "seq", "4100")
+    assert capfd.readouterr().out.split() == [str(number) for number in range(1, 4101)]
+    service.faults["logs"] = [403]
+    assert "not all of its output" in mulligan("run", *GOOGLE, "--", "seq", "5", expect=1).output
+    assert len(service.jobs) == 2
+
+
+@pytest.mark.parametrize("image", [{}, {"image": "debian"}])
+def test_a_writer_finishes_before_its_file_is_published(service, project, mulligan, image):
+    job = {"run": 'seq 3 > >(sleep 1.5; cat > "$OUT")', "outputs": {"OUT": "gs://bucket/o"}, **image}
+    project.jobs({"job": job}, pools=POOLS)
+    mulligan("run", "jobs.yaml")
+    assert (service.buckets / "bucket/o").read_text() == "1\n2\n3\n"

@@ -15,13 +15,14 @@ def test_a_dependant_that_was_submitted_ahead_reads_a_whole_file(project, slurm)
     jobs = {
         "write": {"run": f"seq 5 > >({SLOW_COPY} > o)"},
         "monitored": {"run": "srun --overlap sh -c 'touch up; sleep 600' & setsid sleep 600 & " + until("up")},
+        "staged": {"run": 'sleep 600 & touch "$OUT"', "outputs": {"OUT": "published"}},
         "read": {"run": "cp o copy", "needs": ["write", "monitored"]},
     }
     project.jobs(jobs, pools={"p": pool("spot", submit_ahead=True)})
     project("run", "jobs.yaml")
     assert project.lines("copy") == list("12345")
-    assert [project.history(name, "exit_code") for name in jobs] == [[0], [0], [0]]
-    assert "stopped what it left running" in project("why", "monitored").stdout
+    assert [project.history(name, "exit_code") for name in jobs] == [[0]] * 4
+    assert all("stopped what it left running" in project("why", name).stdout for name in ("monitored", "staged"))
 
 
 def test_an_sbatch_script_does_not_wait_for_what_it_leaves(project, slurm):

@@ -6,7 +6,8 @@
 #   latest          the key of the last attempt that started, unless that was the first.
 #
 # wrappers.py sets mulligan_key, mulligan_job, mulligan_workdir, mulligan_keeps_outputs, mulligan_is_retry and
-# mulligan_appended, which has a line for each output to which the command appends. It lists a directory before its files.
+# mulligan_appended, which has a line for each output to which the command appends.
+# A directory comes before its contents among the outputs.
 
 # mulligan_prepare_outputs OUTPUT...
 # Fails if the command must not start.

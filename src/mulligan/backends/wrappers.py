@@ -1,6 +1,6 @@
 """The shell code that the backends' wrappers share, and the reports that it makes.
 
-`leftovers.sh` lets a command's writers finish, and `outputs.sh` keeps outputs clean where the controller cannot.
+`leftovers.sh` lets writers finish, and `outputs.sh` keeps outputs clean where the controller cannot.
 Both report through `mulligan_say KIND TEXT`. A wrapper with no shared disk prints each report to the log.
 """
 
@@ -32,9 +32,14 @@ def shell_source(package: str, name: str) -> str:
     return "\n".join(filter(None, lines))
 
 
-def library(name: str) -> str:
-    """Return one of the shared shell files."""
-    return shell_source(__package__, name)
+def leftovers_library() -> str:
+    """Return the part that every wrapper needs."""
+    return shell_source(__package__, "leftovers.sh")
+
+
+def libraries() -> str:
+    """Return both libraries, for a machine with no shared disk."""
+    return "\n".join([leftovers_library(), shell_source(__package__, "outputs.sh")])
 
 
 def written_paths(launch: Launch) -> Written:
@@ -65,7 +70,7 @@ def settings(launch: Launch) -> str:
 
 def prelude(launch: Launch) -> str:
     """Return both libraries and their settings."""
-    return "\n".join([library("leftovers.sh"), library("outputs.sh"), settings(launch)])
+    return "\n".join([libraries(), settings(launch)])
 
 
 def _only_appends(launch: Launch, path: str) -> bool:

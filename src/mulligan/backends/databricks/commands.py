@@ -35,7 +35,7 @@ def runner_for(launch: Launch, env: Mapping[str, str]) -> Runner:
     order: dict[str, Any] = {"command": launch.command, "workdir": written.workdir, "outputs": written.outputs}
     order["env"] = {**env, wrappers.MARK: launch.handle.key}
     order["settings"] = wrappers.settings(launch)
-    shipped: dict[str, Any] = {"library": "\n".join(map(wrappers.library, ["leftovers.sh", "outputs.sh"]))}
+    shipped: dict[str, Any] = {"library": wrappers.libraries()}
     if written.script:
         order["command"] = launch.command[:-1]  # Its interpreter.
         shipped |= {"script_name": os.path.basename(written.script), "script": _read(written.script)}

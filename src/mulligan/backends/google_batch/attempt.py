@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mulligan.backends.directories import make_directory
-from mulligan.backends.google_batch import reports
+from mulligan.backends.google_batch import logs, reports
 from mulligan.backends.google_batch.api import Api, ApiError
 from mulligan.backends.google_batch.notes import Note, Notes
 from mulligan.backends.google_batch.reports import FINAL, WAITING, Report
@@ -23,6 +23,7 @@ _CANCELLED = Verdict(Cause.CANCELLED, "stopped by mulligan")
 _TAKEN_BACK = Verdict(Cause.CAPACITY, "it started just as it was being taken back")
 _DELETED = Verdict(Cause.CANCELLED, "its job was deleted from Google Batch before its end was seen")
 _BETWEEN_CANCELS = 30.0
+_RUNNABLES_TO_PUBLISH = 3  # Fetching, the command, and publishing.
 
 
 class Office(Struct, frozen=True):
@@ -54,6 +55,12 @@ class Attempt:
         """Whether, once it exists, it may already have ended or be due a cancel."""
         return self._may_exist or self._wish is not None
 
+    @property
+    def is_log_its_result(self) -> bool:
+        """Whether it is a single command that publishes no files, so that what it printed is all that it gives."""
+        runnables = self.note.request["job"]["taskGroups"][0]["taskSpec"]["runnables"]
+        return self.handle.stdout is not None and len(runnables) < _RUNNABLES_TO_PUBLISH
+
     def stop(self, is_cancel: bool) -> None:
         self._wish = _CANCELLED if is_cancel else self._wish or _TAKEN_BACK
         if not (self.exists or self._may_exist):
@@ -84,9 +91,14 @@ class Attempt:
         else:
             self._follow(job)
 
-    def finish(self, log: str) -> None:
+    def finish(self, found: logs.Log) -> None:
         assert self.ending
         evidence = self.ending
+        log = found.text
+        if evidence.succeeded and self.is_log_its_result and not (found.is_complete and found.has_start):
+            advice = f"It need not run again. For its output: {logs.reader(self._name.split('/')[1], self.uid)}"
+            verdict = Verdict(Cause.CONFIG, "it exited 0, but not all of its output could be read", advice)
+            evidence = replace(evidence, verdict=verdict)
         if evidence.exit_code == 1 and (missing := MISSING_OUTPUT.findall(log)):
             evidence = replace(evidence, exit_code=0, missing_outputs=tuple(missing))
             log = MISSING_OUTPUT.sub("", log)

@@ -49,13 +49,14 @@ class Endings:
 
     def _read(self, group: list[Attempt]) -> None:
         since = min(attempt.note.sent for attempt in group)
-        found = logs.read(self._office.api, self._project, [attempt.uid for attempt in group], since)
+        wants_all = any(attempt.is_log_its_result for attempt in group)
+        found = logs.read(self._office.api, self._project, [attempt.uid for attempt in group], since, wants_all)
         if found is None:
             self._long.update(group)
             return
         for attempt in group:
             if found[attempt.uid].is_complete or not _may_have_more(attempt):
-                attempt.finish(found[attempt.uid].text)
+                attempt.finish(found[attempt.uid])
                 self._long.discard(attempt)
 
     def _fail(self, group: list[Attempt], error: ApiError) -> None:
@@ -69,7 +70,7 @@ class Endings:
             self._office.report(Notice(f"Cannot read the logs of {self._project} ({error}). {advice}"))
         self._due, self._failing_since = now, inf if error.is_refusal else self._failing_since
         for attempt in group:
-            attempt.finish("")
+            attempt.finish(logs.Log("", is_complete=False))
 
 
 def _may_have_more(attempt: Attempt) -> bool:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from math import inf
 from typing import Any
 
 from msgspec import Struct
@@ -14,18 +15,19 @@ from mulligan.model.units import HOUR
 MOST_JOBS = 50
 
 _PAGE = 1000
-_MOST_LINES = 3 * _PAGE
-_MOST_PAGES = 20  # A page may be empty, and still not be the last.
+_USUAL_LINES = 3 * _PAGE
+_MOST_PAGES = 50  # A page may be empty, and still not be the last.
 
 
 class Log(Struct, frozen=True):
     text: str
     is_complete: bool  # Its last line has arrived.
+    has_start: bool = True
 
 
-def read(api: Api, project: str, uids: Sequence[str], since: float) -> dict[str, Log] | None:
+def read(api: Api, project: str, uids: Sequence[str], since: float, wants_all: bool) -> dict[str, Log] | None:
     """By uid. None if they are too long to be read together. A long one that is read alone loses its start."""
-    entries, is_cut = _newest(api, project, uids, since)
+    entries, is_cut = _newest(api, project, uids, since, inf if wants_all else _USUAL_LINES)
     if is_cut and len(uids) > 1:
         return None
     entries.reverse()
@@ -39,7 +41,9 @@ def reader(project: str, uid: str) -> str:
     return f"gcloud logging read labels.job_uid={uid} --project {project} --freshness 30d"
 
 
-def _newest(api: Api, project: str, uids: Sequence[str], since: float) -> tuple[list[dict[str, Any]], bool]:
+def _newest(
+    api: Api, project: str, uids: Sequence[str], since: float, most_lines: float
+) -> tuple[list[dict[str, Any]], bool]:
     names = f'logName="projects/{project}/logs/batch'
     conditions = [
         f'({names}_task_logs" OR ({names}_agent_logs" AND severity>=ERROR))',
@@ -52,7 +56,7 @@ def _newest(api: Api, project: str, uids: Sequence[str], since: float) -> tuple[
     for _ in range(_MOST_PAGES):
         page = api.log_entries(query | {"orderBy": "timestamp desc", "pageSize": _PAGE, "pageToken": token})
         entries += page.get("entries", ())
-        if not (token := page.get("nextPageToken", "")) or len(entries) >= _MOST_LINES:
+        if not (token := page.get("nextPageToken", "")) or len(entries) >= most_lines:
             break
     return entries, bool(token)
 
@@ -61,7 +65,11 @@ def _log(entries: list[dict[str, Any]], heading: str) -> Log:
     """The agent's errors matter only if the script did not reach its end, as when an image cannot be pulled."""
     own = "".join(_line(each) for each in entries if each.get("logName", "").endswith("batch_task_logs"))
     before, mark, after = own.rpartition(f"{END_OF_LOG}\n")
-    return Log(heading + (before + after if mark else "".join(map(_line, entries))), is_complete=bool(mark))
+    return Log(
+        heading + (before + after if mark else "".join(map(_line, entries))),
+        is_complete=bool(mark),
+        has_start=not heading,
+    )
 
 
 def _line(entry: dict[str, Any]) -> str:

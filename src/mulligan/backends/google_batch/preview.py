@@ -9,6 +9,7 @@ from uuid import UUID
 
 from msgspec.structs import replace
 
+from mulligan.backends import wrappers
 from mulligan.backends.google_batch import scripts
 from mulligan.backends.google_batch.machines import HYPERDISK, has_own_gpus, imposed, needed_disk_type
 from mulligan.backends.google_batch.refusals import require_a_fit
@@ -68,14 +69,17 @@ def _runnables(launch: Launch, size: Resources, settings: Mapping[str, Any]) -> 
     root = staging_root(launch.image) if size.disk else None
     text = scripts.working(replace(launch, env={**launch.env, **_unrequested(launch, size)}), root)
     options = "--gpus all" if _has_gpus(settings) else None
-    work = _container(launch.image, text, root, options) if launch.image else {"script": {"text": text}}
+    prelude = wrappers.prelude(launch)
+    work: Json = {"script": {"text": f"#!/bin/sh\n{prelude}\n{text}"}}
+    if launch.image:  # As two arguments, since the size of each is limited.
+        work = _container(launch.image, ['eval "$1"; eval "$2"', "sh", prelude, text], root, options)
     if settings["secrets"]:
         work["environment"] = {"secretVariables": settings["secrets"]}
     if root is None:
         return [work]
     image, last = settings.get("staging_image", _STAGING_IMAGE), scripts.publishing(launch.staging, root)
-    first = _container(image, scripts.fetching(launch.staging, root), root)
-    return [first, work, _container(image, last, root)] if last else [first, work]
+    first = _container(image, [scripts.fetching(launch.staging, root)], root)
+    return [first, work, _container(image, [last], root)] if last else [first, work]
 
 
 def _unrequested(launch: Launch, size: Resources) -> dict[str, str]:
@@ -85,9 +89,9 @@ def _unrequested(launch: Launch, size: Resources) -> dict[str, str]:
     return cpus | ({} if asked.memory else {"MULLIGAN_MEMORY_MB": str((size.memory or 0) // MIB)})
 
 
-def _container(image: str, script: str, root: str | None, options: str | None = None) -> Json:
+def _container(image: str, script: list[str], root: str | None, options: str | None = None) -> Json:
     volumes = root and [f"{DATA_DISK}:{root}"]
-    fields = _present(imageUri=image, entrypoint="/bin/sh", commands=["-c", script], volumes=volumes, options=options)
+    fields = _present(imageUri=image, entrypoint="/bin/sh", commands=["-c", *script], volumes=volumes, options=options)
     return {"container": fields}
 
 

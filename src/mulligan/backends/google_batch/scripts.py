@@ -13,8 +13,7 @@ from mulligan.model.units import KIB, format_size
 END_OF_LOG = "[mulligan: end of log]"
 MISSING_OUTPUT = re.compile(r"\nmulligan: missing output (.*)\n")
 
-_LARGEST = 110 * KIB
-_WRAPPER = 17 * KIB  # A container gets both as one argument, and Linux allows 128K.
+_LARGEST = 120 * KIB  # A container gets it as one argument, and Linux allows 128K.
 _SHIP_IT = f"A job's command, script and variables are sent as UTF-8 text of at most {format_size(_LARGEST)}."
 
 
@@ -27,6 +26,7 @@ def fetching(staging: Staging, root: str) -> str:
 
 
 def working(launch: Launch, root: str | None) -> str:
+    """Return the script that runs the command. It must follow `wrappers.prelude`."""
     written = wrappers.written_paths(launch)
     staging = launch.staging
     env = {name: value for name, value in launch.env.items() if name != "MULLIGAN_CHECKPOINT"}
@@ -50,7 +50,7 @@ def working(launch: Launch, root: str | None) -> str:
         'mulligan_settle_outputs "$m_status" "$@"',
         '[ "$m_status" = 0 ] || finish "$m_status"' if outputs else 'finish "$m_status"',
     ]
-    return _script(lines, wrappers.prelude(launch))
+    return _script(lines)
 
 
 def publishing(staging: Staging, root: str) -> str | None:
@@ -80,8 +80,8 @@ def _read(path: str) -> str:
         raise UnfitError(f"cannot read {path}: {error.strerror}", "Correct `script`.") from None
 
 
-def _script(lines: list[str], prelude: str = "") -> str:
-    text = "\n".join(["#!/bin/sh", wrappers.shell_source(__package__, "wrapper.sh"), prelude, *lines, ""])
-    if re.search("[\0\ud800-\udfff]", text) or len(text.encode()) > _LARGEST + _WRAPPER:
+def _script(lines: list[str]) -> str:
+    text = "\n".join([wrappers.shell_source(__package__, "wrapper.sh"), *lines, ""])
+    if re.search("[\0\ud800-\udfff]", text) or len(text.encode()) > _LARGEST:
         raise UnfitError("its command is too large, or is not text", f"{_SHIP_IT} Put the rest in the image.")
     return text

@@ -1,5 +1,6 @@
 """The files that `wrapper.sh` reads, and those that it writes."""
 
+import json
 import os
 import re
 from collections import defaultdict
@@ -12,6 +13,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from mulligan import leftovers
 from mulligan.backends import wrappers
 from mulligan.backends.directories import make_directory
 from mulligan.backends.logs import read_logs, stdout_beside
@@ -80,6 +82,7 @@ def write(
         batch=directory,
         project=first.directory or first.workdir,
         has_time_limit="1" * bool(first.handle.resources.time),
+        report_variable=leftovers.REPORT_VARIABLE,
         ends_at_once="1" * _ends_as_under_sbatch(first),
         tasks_a_file=str(_TASKS_A_FILE),
         has_parents="1" * bool(parents or partners),
@@ -91,7 +94,7 @@ def write(
     )
     setup = ["m_find_module", *settings["setup"]] if settings["setup"] else []
     functions = [_function("m_setup", [f"eval {quote(line)}" for line in setup]), _mirrors(options)]
-    _write(f"{directory}/job.sh", ["#!/bin/bash", header, *functions, wrappers.library("leftovers.sh"), _source()])
+    _write(f"{directory}/job.sh", ["#!/bin/bash", header, *functions, wrappers.leftovers_library(), _source()])
     return f"{directory}/job.sh"
 
 
@@ -100,7 +103,10 @@ def read(directory: str, index: int) -> Record:
     with suppress(FileNotFoundError), open(f"{directory}/{index}.status", errors="replace") as lines:
         for line in lines:
             with suppress(ValueError):
-                _apply(record, *line[: line.index("\n")].partition(" ")[::2])
+                if not line.startswith("{"):
+                    _apply(record, *line[: line.index("\n")].partition(" ")[::2])
+                elif remark := json.loads(line).get("remark"):  # From `leftovers.report`, when files are staged.
+                    record.reports.append(("note", remark))
     return record
 
 

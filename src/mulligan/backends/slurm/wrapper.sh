@@ -30,7 +30,7 @@ m_parents_succeeded() {
 m_run() {
     trap - INT QUIT
     set -- "${m_command[@]}"
-    export SLURM_SUBMIT_DIR=$m_directory "${m_variables[@]}"
+    export SLURM_SUBMIT_DIR=$m_directory "$m_report_variable=$m_batch/$m_index.status" "${m_variables[@]}"
     [[ -z $m_name ]] || export SLURM_JOB_NAME=$m_name
     set -e
     m_setup
@@ -48,7 +48,7 @@ m_find_module() {
 # m_mirror FILE COPY: keep the file that #SBATCH --output or --error named.
 m_mirror() {
     m_mirrors+=("$1" "$2")
-    [[ $2 != ?*/* || -d ${2%/*} || ! -d $m_project ]] || mkdir -p -- "${2%/*}"
+    [[ $2 != ?*/* || -d ${2%/*} || ! -d $m_batch ]] || mkdir -p -- "${2%/*}"
     if [[ -z $m_appends && ( -f $2 || ! -e $2 ) ]]; then
         tail -c +1 -f "$1" >"$2" &
         m_tails+=($!)
@@ -83,7 +83,7 @@ m_start_relay() {
 m_finish_relay() {
     exec 9>&-
     read -r -t "$1" -u 8
-    (($? > 128)) || wait "$m_relay" || m_fail "report unlogged"
+    (($? > 128)) || wait "$m_relay" || (($? == 127)) || m_fail "report unlogged"
 }
 
 # If the project has been renamed, go on in it through descriptor 7.
@@ -129,7 +129,7 @@ if ! cd -- "$m_workdir" 2>>"$m_log"; then
     m_note "ended $m_time 1"
     exit 1
 fi
-exec 7<"$m_project"
+[[ ! -r $m_project ]] || exec 7<"$m_project"
 [[ -z $m_checkpoint || -d $m_checkpoint || ! -d $m_batch ]] || mkdir -p -- "$m_checkpoint"
 : >>"$m_stdout"
 m_start_mirrors
