@@ -53,7 +53,7 @@ def test_an_oom_kill_grows_memory_and_137_alone_does_not(cluster, project):
     for name in "hog", "hidden":
         assert project.history(name, "cause") == ["memory", None]
         assert project.sizes(name, "memory") == [32 << 20, 64 << 20]
-    assert project.history("hidden", "exit_code") == [0, 0]
+    assert project.history("hidden", "exit_code") == [137, 0]
     assert "mulligan: a process was OOM-killed" in project("logs", "hidden", "--attempt", "1").stdout
     assert project.history("killed", "cause") == ["error"]
 
