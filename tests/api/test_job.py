@@ -242,3 +242,9 @@ def test_the_training_example(project):
 @pytest.mark.parametrize("name", ["training_job.py", "dsub_launcher.py"])
 def test_the_examples_are_short(name):
     assert len((EXAMPLES / name).read_text().splitlines()) < 20
+
+
+def test_what_a_bundled_command_writes_ends_up_here(here):
+    here.write("code.sh", "echo x > result")
+    mulligan.Job(name="a", command="sh code.sh", bundle=True).run()
+    assert here.lines("result") == ["x"]

@@ -45,3 +45,11 @@ def test_the_diagnose_command_masks(project):
     project.env["CI_TOKEN"] = "s3cr3t"
     done = project("diagnose", "--json", input="Error: s3cr3t was refused by db://me:word@host\n")
     assert json.loads(done.stdout)["evidence"] == "Error: *** was refused by db://me:***@host"
+
+
+def test_a_request_is_shown_without_its_secrets(project):
+    job = {"run": "curl 'https://store.example/a?sig=s3cr3t-url'", "env": {"API_TOKEN": "s3cr3t-env"}}
+    project.jobs({"get": job}, pools={"p": {"backend": "slurm"}})
+    shown = str(json.loads(project("check", "jobs.yaml", "--show-requests", "--json").stdout)["requests"])
+    assert "sig=***" in shown
+    assert "s3cr3t" not in shown

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from mulligan.bundles.shelf import Shelf
-from mulligan.bundles.unpacking import LARGEST_INLINE, bundled
+from mulligan.bundles.unpacking import LARGEST_INLINE, bundled, salvage
 from mulligan.ledger.store import STATE_DIRECTORY
 from mulligan.model.errors import InputError
 from mulligan.model.evidence import LOG_END_BYTES
@@ -26,7 +26,7 @@ _KEEPER = (
 
 
 class Snapshot:
-    """Its copy outlasts the job, since the command may have written results there."""
+    """A snapshot of a job's code. Each attempt gets a copy, whose files are delivered as it ends."""
 
     def __init__(self, bundle: Bundle) -> None:
         self._bundle, self._directory = bundle, os.getcwd()
@@ -41,6 +41,11 @@ class Snapshot:
             raise InputError(f'The bundle packs to {format_size(size)}, and a script holds {most}. Give it a "store".')
         text = bundled(command, ".", self._bundle, self._directory, self._archive, self._copy if is_here else None)
         return f"cd {shlex.quote(self._directory)}\n{text}" if is_here else text
+
+    def salvage(self) -> None:
+        """Deliver the files of an attempt that was killed before it could."""
+        if os.path.exists(f"{self._copy.work}/settings"):
+            salvage(self._copy.work)
 
 
 def shell_text(command: str | tuple[str, ...]) -> str:

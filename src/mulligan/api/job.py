@@ -57,7 +57,11 @@ class Job(Configured):
         text = self.__text(is_here=True)
         facts = {"JOB": self.name, "ATTEMPT": self.attempt.number, "LAST_CAUSE": self.attempt.last_cause or ""}
         self.__tries.restore = StandardInput().restore
-        run_here(text, self.__command, {f"MULLIGAN_{name}": str(value) for name, value in facts.items()})
+        try:
+            run_here(text, self.__command, {f"MULLIGAN_{name}": str(value) for name, value in facts.items()})
+        finally:
+            if self.__snapshot:
+                self.__snapshot.salvage()
 
     def cleanup(self) -> None:
         """Called after each attempt that failed or was interrupted. Its own failure is only logged."""

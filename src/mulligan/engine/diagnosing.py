@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from typing import Any
 
 from mulligan.model.evidence import Diagnosis, Evidence
 from mulligan.model.jobs import Job
@@ -22,6 +23,20 @@ def diagnose_attempt(job: Job | None, evidence: Evidence) -> Diagnosis:
 def safe_text(text: str, job: Job | None = None) -> str:
     """Make a backend's or a hook's words fit to store and to print: secrets masked, control characters spelt out."""
     return printable(mask(text, *_environments(job)))
+
+
+def masked_document(document: Any, job: Job) -> Any:
+    """Mask the job's secrets in each string of a JSON document."""
+    environments = _environments(job)
+
+    def masked(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: masked(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(masked, value))
+        return mask(value, *environments) if isinstance(value, str) else value
+
+    return masked(document)
 
 
 def _environments(job: Job | None) -> list[Mapping[str, str]]:

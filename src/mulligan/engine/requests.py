@@ -8,6 +8,7 @@ from typing import Any
 
 from mulligan.backends.protocol import Launch
 from mulligan.backends.registry import backend_class
+from mulligan.engine.diagnosing import masked_document
 from mulligan.engine.launches import first_launch
 from mulligan.model.errors import InputError, MulliganError
 from mulligan.model.jobs import Job, Plan
@@ -16,13 +17,13 @@ _SDKS = {"databricks": "databricks-sdk", "google-batch": "google-cloud-batch", "
 
 
 def requests(plan: Plan, job: Job) -> Iterator[dict[str, Any]]:
-    """Its first attempt, on each pool of its ladder that it fits."""
+    """Show a job's first attempt on each pool of its ladder that it fits, with secrets masked."""
     seen = set()
     for step in job.entry.ladder:
         pool, size = step.pool, job.resources.at_least(step.floor)
         if (pool.name, size) not in seen and not size.beyond(pool.max):
             seen.add((pool.name, size))
-            request = _request(first_launch(plan, job, pool, size))
+            request = masked_document(_request(first_launch(plan, job, pool, size)), job)
             yield {"job": job.name, "pool": pool.name, "backend": pool.backend, "request": request}
 
 
