@@ -32,14 +32,14 @@ def shell_source(package: str, name: str) -> str:
     return "\n".join(filter(None, lines))
 
 
-def leftovers_library() -> str:
-    """Return the part that every wrapper needs."""
-    return shell_source(__package__, "leftovers.sh")
+def library(name: str) -> str:
+    """Return one of the shared shell files."""
+    return shell_source(__package__, name)
 
 
 def libraries() -> str:
     """Return both libraries, for a machine with no shared disk."""
-    return "\n".join([leftovers_library(), shell_source(__package__, "outputs.sh")])
+    return "\n".join([library("leftovers.sh"), library("outputs.sh")])
 
 
 def written_paths(launch: Launch) -> Written:

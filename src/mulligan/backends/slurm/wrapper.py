@@ -94,7 +94,7 @@ def write(
     )
     setup = ["m_find_module", *settings["setup"]] if settings["setup"] else []
     functions = [_function("m_setup", [f"eval {quote(line)}" for line in setup]), _mirrors(options)]
-    _write(f"{directory}/job.sh", ["#!/bin/bash", header, *functions, wrappers.leftovers_library(), _source()])
+    _write(f"{directory}/job.sh", ["#!/bin/bash", header, *functions, wrappers.library("leftovers.sh"), _source()])
     return f"{directory}/job.sh"
 
 
