@@ -17,8 +17,8 @@ def small_disk(project):
     subprocess.run(["umount", disk], check=True)
 
 
-def test_a_log_that_fills_the_disk_stops_the_run_and_can_be_cleaned(project, small_disk):
-    project.jobs({"job": {"run": "head -c 10M /dev/zero"}})
+def test_a_job_that_fills_the_disk_stops_the_run_and_can_be_cleaned(project, small_disk):
+    project.jobs({"job": {"run": 'head -c 10M /dev/zero > "$MULLIGAN_CHECKPOINT/../big"'}})
     assert "Free some space" in project("run", "jobs.yaml", expect=2).stderr
     project("cancel")
     assert project.history("job", "cause") == ["disk"]

@@ -19,8 +19,10 @@ _REFUSAL = ("/bin/sh", "-c", 'printf "mulligan: %s\\n" "$1" >&2; exit 127', "sh"
 def contained(launch: Launch, state_directory: str, run_directory: str | None = None) -> Launch:
     """Return a launch that runs in its image or fails, unless its pool says `containers: off`."""
     pool = launch.handle.pool
+    if not launch.image or pool.ignores_images:
+        return launch
     schema = backend_class(pool.backend).schema
-    if not launch.image or pool.ignores_images or schema.runs_images:
+    if schema.runs_images:
         return launch
     if not schema.container_engine:  # `retry --pool` can send a job to a pool that is not in its ladder.
         return replace(launch, command=(*_REFUSAL, f'the pool "{pool.name}" cannot run the image {launch.image}'))

@@ -58,6 +58,12 @@ class _Live(Struct):
         return bool(self.cancelled and now - self.cancelled > allowed and self.link and self.link.is_here)
 
 
+def _root_of(run_directory: str) -> str:
+    """Return the directory that holds the state directory. What is deleted below it is made again, but it never is."""
+    runs = os.path.dirname(run_directory)
+    return os.path.dirname(os.path.dirname(runs)) if os.path.basename(runs) == "runs" else run_directory
+
+
 def _grace(handle: Handle, container_removal: Sequence[str]) -> float:
     return grace(handle.pool) + _TO_REMOVE_A_CONTAINER * bool(container_removal)
 
@@ -68,6 +74,7 @@ class LocalBackend:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._run_directory = os.path.dirname(context.directory)
+        self._root = _root_of(self._run_directory)
         memory = machine.memory()
         gpus = machine.most_gpus()
         capacity = (1000 * context.slots, 0) if context.slots else (int(1000 * machine.cpus()), memory)
@@ -100,7 +107,7 @@ class LocalBackend:
         return 0 if self._context.unattended else self._lookahead.followers - len(self._held)
 
     def submit(self, launches: Sequence[Launch]) -> None:
-        self._require_the_run_directory()
+        self._require_the_root()
         link = self._connected()
         self._live.update((launch.handle.key, _Live(launch.handle, link)) for launch in launches)
         self._held.update(launch.handle.key for launch in launches if launch.after)
@@ -198,14 +205,14 @@ class LocalBackend:
         """Try to claim it. That proves nothing of what was seen to start, since its file can have been deleted."""
         if live.started is not None or live.handle.backend_id is not None:
             return False
-        self._require_the_run_directory()
+        self._require_the_root()
         return claim_never_started(live.handle.log)
 
-    def _require_the_run_directory(self) -> None:
+    def _require_the_root(self) -> None:
         """A claim or a new supervisor would make the old path again."""
-        if not os.path.isdir(self._run_directory):
+        if not os.path.isdir(self._root):
             raise StateError(
-                f"{self._run_directory} was moved or deleted. If it was moved, run the same command in the new place."
+                f"{self._root} was moved or deleted. If it was moved, run the same command in the new place."
             )
 
     def _devices(self, launch: Launch) -> list[str]:
@@ -221,7 +228,7 @@ class LocalBackend:
     def _connected(self) -> Link:
         link = self._reconnect()
         if link is None:
-            link = Link.start(self._context.directory)
+            link = Link.start(self._context.directory, self._root)
             self._links.append(link)
             self._greet(link)
         return link
@@ -257,6 +264,7 @@ class LocalBackend:
             "workdir": launch.workdir,
             "directory": launch.directory or self._run_directory,
             "run_directory": self._run_directory,
+            "root": self._root,
             "env": launch.env,
             "log": handle.log,
             "stdout": handle.stdout,

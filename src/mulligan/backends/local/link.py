@@ -43,9 +43,9 @@ class Link:
         return links
 
     @classmethod
-    def start(cls, parent: str) -> Self:
+    def start(cls, parent: str, root: str) -> Self:
         directory = os.path.join(parent, os.urandom(6).hex())
-        make_directory(directory, root=os.path.dirname(parent))
+        make_directory(directory, root)
         with ExitStack() as opened:
             journal = opened.enter_context(open(os.path.join(directory, JOURNAL), "ab", buffering=0))
             opened.callback(os.close, home := os.open(directory, os.O_RDONLY))

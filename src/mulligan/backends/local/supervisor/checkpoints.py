@@ -15,14 +15,14 @@ class Checkpoints:
         self._home, self._spares = home, 0
         self._usual_mode: int | None = None
 
-    def provide(self, path: str, run_directory: str) -> None:
+    def provide(self, path: str, root: str) -> None:
         if self._spares:
             with suppress(OSError):  # An earlier attempt has left something there.
                 os.rename(f"spare.{self._spares - 1}", path, src_dir_fd=self._home)
                 self._spares -= 1
                 return
         if not os.path.isdir(path):
-            make_directory(path, run_directory)
+            make_directory(path, root)
             self._usual_mode = os.lstat(path).st_mode
 
     def take_back_if_unused(self, path: str) -> None:

@@ -87,9 +87,10 @@ class Drain:
         if self._size < LOG_START_BYTES + kept_end + _CHECK_EVERY:
             return False
         mark = GAP_MARK % (self._received - LOG_START_BYTES - kept_end)
-        target = LOG_START_BYTES + os.pwrite(self._file, mark, LOG_START_BYTES)
+        target = LOG_START_BYTES + len(mark)
         for source in range(self._size - kept_end, self._size, _CHUNK):
             target += os.pwrite(self._file, os.pread(self._file, _CHUNK, source), target)
         os.ftruncate(self._file, target)
+        os.pwrite(self._file, mark, LOG_START_BYTES)  # Last, since a follower finds its place by it.
         self._size = target
         return True

@@ -48,10 +48,10 @@ class Launcher:
         drains: list[Drain] = []
         with ExitStack() as opened:
             try:
-                log = _closing(opened, _claim(launch["log"], launch["run_directory"]))
+                log = _closing(opened, _claim(launch["log"], launch["root"]))
                 stdout = _closing(opened, os.open(launch["stdout"], _NEW_FILE, 0o600)) if launch["stdout"] else log
                 if launch["checkpoint"]:
-                    checkpoints.provide(launch["checkpoint"], launch["run_directory"])
+                    checkpoints.provide(launch["checkpoint"], launch["root"])
                 stdin, feed = _open_stdin(launch, client)
                 stdin_pipe = pipe_of(_closing(opened, stdin))
                 stage = "workdir"
@@ -89,13 +89,13 @@ def _environment(launch: dict[str, Any], client: Client, gpus: list[str]) -> dic
     return {**client.env, "PWD": launch["workdir"], **launch["env"], **ours}
 
 
-def _claim(log: str, run_directory: str) -> int:
+def _claim(log: str, root: str) -> int:
     """Whoever creates the log owns the attempt."""
     try:
         try:
             return os.open(log, _NEW_FILE, 0o600)
         except FileNotFoundError:
-            make_directory(os.path.dirname(log), run_directory)
+            make_directory(os.path.dirname(log), root)
             return os.open(log, _NEW_FILE, 0o600)
     except (FileExistsError, FileNotFoundError):
         raise RefusedError from None

@@ -52,7 +52,7 @@ def follow(path: str, places: list[Place]) -> str:
 
 
 def make_directory(path: str, root: str) -> None:
-    """Make a directory and its parents, but never `root`, whose absence means that the run has moved."""
+    """Make a directory and its parents, but never `root`, whose absence means that the project has moved."""
     if path != root and not os.path.isdir(path):
         make_directory(os.path.dirname(path), root)
         with suppress(FileExistsError):
