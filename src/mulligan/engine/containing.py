@@ -55,7 +55,7 @@ def _through(launch: Launch, engine: ContainerEngine, state_directory: str, run_
 
 def _wrapper(launch: Launch, engine: ContainerEngine) -> str:
     """Return the shell code that keeps the container alive until the command's writers have finished."""
-    from mulligan.backends.wrappers import MARK, leftovers_library, shell_source
+    from mulligan.backends.wrappers import MARK, shell_source
 
     handle = launch.handle
     settings = {
@@ -68,7 +68,7 @@ def _wrapper(launch: Launch, engine: ContainerEngine) -> str:
     staged = [staging_root(launch.checkpoint or "", handle)] if launch.staging else []
     return "\n".join(
         [
-            leftovers_library(),
+            shell_source("mulligan.backends", "leftovers.sh"),
             *(f"mulligan_{name}={quote(value)}" for name, value in settings.items()),
             f'mulligan_finish() {{ mulligan_finish_writers "$1" {join([*launch.outputs, *staged])}; }}',
             shell_source("mulligan.containers", "wrapper.sh"),
