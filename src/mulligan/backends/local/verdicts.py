@@ -22,7 +22,8 @@ _ENGINE_ADVICE = "Install or start Docker or Podman. To run the command on the h
 
 def evidence_of(record: dict[str, Any], handle: Handle, host: str, started: float | None) -> Evidence:
     # A job that exits 0 has recovered from whatever failed within it, such as one try of `mulligan.run`.
-    reports = [(kind, text) for kind, text in _reports(handle.log) if record["status"] != 0 or kind == "note"]
+    has_recovered = record["status"] == 0 and not record["stopped"]
+    reports = [(kind, text) for kind, text in _reports(handle.log) if kind == "note" or not has_recovered]
     record = record | dict(reports)
     status = record["status"]
     died_of = -status if status and status < 0 else None
