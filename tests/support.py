@@ -94,6 +94,14 @@ class Project:
         path = self.path / name
         return path.read_text().splitlines() if path.exists() else []
 
+    def read(self, name):
+        return (self.path / name).read_text()
+
+    def kept(self):
+        """The contents of every file that was set aside."""
+        files = (path for folder in self.path.rglob(".mulligan-kept") for path in folder.rglob("*"))
+        return sorted(path.read_text() for path in files if path.is_file() and path.name != ".gitignore")
+
     def has(self, name):
         return (self.path / name).exists()
 
@@ -165,3 +173,8 @@ class Project:
         for started in self._started:
             with suppress(BrokenPipeError), started:
                 pass
+
+
+def logged(command="true", **keys):
+    """A job that first writes its name to the file `ran`."""
+    return {"run": f'echo "$MULLIGAN_JOB" >> ran; {command}', **keys}

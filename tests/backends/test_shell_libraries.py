@@ -179,5 +179,5 @@ def test_an_attempt_that_was_cut_off_leaves_its_successors_output(wrap, project)
 
 def test_a_command_that_starts_its_output_afresh_may_append_to_it(wrap, project):
     project.write("o", "old\n")
-    assert wrap("[ -e o ] || { echo half > o; echo whole >> o; }", "o").succeeded
+    assert wrap("echo half > o; echo whole >> o", "o").succeeded
     assert project.lines("o") == ["half", "whole"]

@@ -53,19 +53,22 @@ def test_it_outlasts_a_killed_controller_and_cron(project):
     assert project.lines("ran") == ["original"]
 
 
-def test_only_retry_and_fresh_pick_up_a_fix(project):
+def test_a_plain_run_or_a_retry_picks_up_a_fix_and_once_does_not(project):
     project.write("code.sh", "exit 1")
     project.jobs({"a": job(project, retry=0)}, bundle=True)
     project("run", "jobs.yaml", expect=1)
     project.write("code.sh", 'echo fixed >> "$HOME_DIR/ran"')
     project("retry", "nothing-so-named", expect=2)
     project.jobs({"a": job(project, retry=0), "added": job(project, retry=0)}, bundle=True)
-    project("run", "jobs.yaml", expect=1)
+    project("run", "jobs.yaml", "--once", expect=1)
+    project.wait_for_rest()
     assert not project.has("ran")
-    assert "new snapshot" in project("retry", "a", expect=1).stderr
-    project.write("code.sh", 'echo afresh >> "$HOME_DIR/ran"')
-    project("run", "jobs.yaml", "--fresh")
-    assert project.lines("ran") == ["fixed", "afresh", "afresh"]
+    assert "new snapshot" in project("retry", "a").stderr
+    assert project.lines("ran") == ["fixed", "fixed"]
+    project.write("code.sh", 'echo again >> "$HOME_DIR/ran"')
+    project.jobs({"a": job(project)}, bundle=True)
+    project("run", "jobs.yaml")
+    assert project.lines("ran")[2:] == ["again"]
 
 
 def test_links_install_workdir_and_opting_out(project):

@@ -63,7 +63,7 @@ def test_bare_retry_does_not_rerun_a_command_with_other_variables(project):
     project("run", "--retries", "0", "--", "./tool", expect=1)
     project.write("fixed")
     del project.env["SAMPLE"]
-    assert "other environment variables" in project("retry", expect=2).stderr
+    assert "SAMPLE" in project("retry", expect=2).stderr
     project.env["SAMPLE"] = "a"
     assert project("retry").stdout == "a\n"
 

@@ -93,6 +93,7 @@ def test_nothing_is_launched_with_a_blank(project, job):
     for command in ["retry"], ["run", "jobs.yaml"], ["run", "jobs.yaml", "--once"]:
         assert "SAMPLE" in project(*command, expect=2).stderr
     assert project.lines("ran") == ["a-private-value"]
+    assert project.states() == {"job": "failed"}
     state = [path for path in project.path.glob(".mulligan/ledger*") if b"a-private-value" in path.read_bytes()]
     assert not state
     project("cancel")
@@ -162,3 +163,10 @@ def test_which_variables_a_job_names(project, job, names):
     pools = {"here": {}, "slurm": {"backend": "slurm"}, "cloud": {"backend": "kubernetes"}}
     project.jobs({"job": job}, pools=pools, defaults={"pool": "here"})
     assert list(Variables(plan_from(Source(str(project.path), "jobs.yaml"))).digests) == names.split()
+
+
+def test_a_job_that_succeeded_runs_again_with_another_value(project):
+    project.jobs({"job": {"run": RECORD}})
+    for sample in "ABB":
+        with_sample(project, sample, "run", "jobs.yaml")
+    assert project.lines("ran") == ["A", "B"]

@@ -92,7 +92,7 @@ def test_of_controllers_that_start_together_one_wins(project):
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, -2), (signal.SIGTERM, -15)])
 def test_an_interrupt_stops_attempts_at_no_cost(project, number, status):
-    job = {"run": f"touch started; {until('go')}", "retry": 0, "cleanup": "touch cleaned"}
+    job = {"run": f"touch started; {until('go')}", "retry": {"unknown": 0}, "cleanup": "touch cleaned"}
     project.jobs({"job": job, "later": {"run": "true", "needs": ["job"]}})
     controller = project.start("run", "jobs.yaml")
     wait_until(lambda: project.has("started"))

@@ -92,16 +92,16 @@ def test_a_row_that_leaves_its_table_holds_the_dependants_while_it_runs(project)
     assert project.lines("ran") == ["b", "all"]
 
 
-def test_a_summary_that_was_running_during_a_retry_is_stale(project):
-    summary = {"after_any": ["a"], "run": f"touch started; {until('go')}"}
-    project.jobs({"a": {"run": "test -e started"}, "sum": summary}, defaults=NO_RETRIES)
+def test_a_summary_that_was_running_during_a_retry_runs_again(project):
+    summary = {"after_any": ["a"], "run": f"echo >> started; {until('go')}"}
+    project.jobs({"a": {"run": "test -e started", **NO_RETRIES}, "sum": summary})
     controller = project.start("run", "jobs.yaml", "-j", "2")
     wait_until(lambda: project.has("started"))
     project("retry")
     wait_until(lambda: project.states()["a"] == "succeeded")
     project.write("go")
     assert controller.wait() == 0
-    assert project.job("sum")["stale"]
+    assert len(project.lines("started")) == 2
 
 
 def test_a_renamed_file_continues_its_run_but_another_directorys_does_not(project):
@@ -113,34 +113,13 @@ def test_a_renamed_file_continues_its_run_but_another_directorys_does_not(projec
     assert project.lines("ran") == ["ran"] * 2
 
 
-def test_a_success_goes_stale_but_is_rerun_only_by_force(project):
+def test_force_runs_a_job_and_its_dependants_again(project):
     jobs = {"a": logs_itself(), "b": logs_itself(needs=["a"]), "c": logs_itself(after_any=["b"]), "d": logs_itself()}
     project.jobs(jobs)
     project("run", "jobs.yaml")
-    project.jobs(jobs | {"a": logs_itself(env={"X": "1"})})
-    assert "mulligan retry --force" in project("run", "jobs.yaml").stdout
-    assert [job["stale"] for job in project.status()["jobs"]] == [True, False, False, False]
     assert "--force" in project("retry", "a", expect=2).stderr
     project("retry", "--force", "a")
     assert project.lines("ran")[4:] == ["a", "b", "c"]
-    assert not any(job["stale"] for job in project.status()["jobs"])
-
-
-def test_new_rows_make_the_tables_dependants_stale(project):
-    for rows in ["x"], ["x", "y"]:
-        project.jobs({"t": logs_itself(each=rows), "sum": logs_itself(needs=["t"])})
-        project("run", "jobs.yaml")
-    assert project.lines("ran") == ["t/x", "sum", "t/y"]
-    project("retry", "--force")
-    assert project.lines("ran")[3:] == ["sum"]
-
-
-def test_a_summary_is_stale_once_what_had_failed_succeeds(project):
-    project.jobs({"a": {"run": "test -e fixed"}, "sum": logs_itself(after_any=["a"])}, defaults=NO_RETRIES)
-    project("run", "jobs.yaml", expect=1)
-    project.write("fixed")
-    project("retry")
-    assert project.job("sum")["note"] == '"a" has run since'
 
 
 def test_a_removed_job_is_not_launched_again(project):

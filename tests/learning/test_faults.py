@@ -60,7 +60,7 @@ def test_a_backend_that_cannot_see_a_live_log_refuses_stall(project):
 
 
 def test_progress_is_free_but_counts_to_max_attempts(project):
-    advances = 'echo $MULLIGAN_ATTEMPT > "$MULLIGAN_CHECKPOINT/n"; [ $MULLIGAN_ATTEMPT = 6 ] || { echo Error; exit 1; }'
+    advances = 'echo $MULLIGAN_ATTEMPT > "$MULLIGAN_CHECKPOINT/n"; [ $MULLIGAN_ATTEMPT = 6 ] || kill -TERM $$'
     jobs = {
         "advances": {"run": advances},
         "capped": {"run": advances, "retry": {"max_attempts": 4}},

@@ -231,8 +231,8 @@ def test_rows_fill_dependencies_and_sizes_and_a_blank_means_none(project):
 def test_a_table_without_rows_can_still_be_needed(project):
     project.write("t.csv", "id\n")
     plan = project.load("jobs: {rows: {each: t.csv, run: x}, last: {run: x, needs: rows}}")
-    assert (plan.tables, [job.name for job in plan.jobs]) == ({"rows"}, ["last"])
-    assert plan.warnings == ('jobs.yaml:1: "t.csv" gives no jobs.',)
+    assert (plan.tables, [job.name for job in plan.jobs]) == ({"rows"}, ["rows/", "last"])
+    assert plan.jobs[0].absence.reason.startswith('"t.csv" gives no rows.')
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_what_fsspec_reads_is_copied_in_and_published(project, web):
 
 def test_nothing_is_published_unless_all_went_well(project, web):
     def job(run, **more):
-        return {"run": run, "outputs": {"A": "out/a", "B": "out/b"}, "retry": 0, **more}
+        return {"run": run, "outputs": {"A": "out/{mulligan.job}/a", "B": "out/{mulligan.job}/b"}, "retry": 0, **more}
 
     both = 'touch "$A" "$B"'
     jobs = {"fails": job(f"{both}; exit 3"), "forgets": job('touch "$A"')}

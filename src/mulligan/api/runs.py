@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from msgspec import convert
 from mulligan.api.results import JobResult, RunResult
 from mulligan.engine import runs
 from mulligan.engine.controller import Controller, Mode
+from mulligan.engine.earlier import drive_earlier_runs
 from mulligan.engine.observer import Observer
 from mulligan.ledger import reports
 from mulligan.ledger.book import Book
@@ -55,7 +56,9 @@ def run(
         if fresh:
             _settle(ledger, runs.run_to_continue(ledger, source, plan, once, fresh), plan)
         book, lease = runs.take_run(ledger, source, plan, readings, slots, fresh, _log.warning, once)
-        with lease:
+        with runs.discarding_if_refused(ledger, book), lease:
+            if once:
+                drive_earlier_runs(ledger, book, _Logger(), _drive)
             ended_before = book.run().ended
             _drive(Controller(book, lease, plan, Mode.ONCE if once else Mode.DRIVE, _Logger()))
         if ended_before and ended_before == book.run().ended:
@@ -118,6 +121,10 @@ class _Logger(Observer):
             _log.warning("%s, attempt %d: %s: %s -> %s", *facts)
         else:
             _log.info("%s succeeded on attempt %d", job.name, attempt.number)
+
+    def restarted(self, jobs: Sequence[JobRecord]) -> None:
+        for line in reports.describe_reasons(jobs):
+            _log.info("Running again %s", line)
 
     def say(self, message: str) -> None:
         _log.warning(message)

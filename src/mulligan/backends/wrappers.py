@@ -18,6 +18,7 @@ from mulligan import leftovers
 from mulligan.backends.protocol import Launch, Written
 from mulligan.model.causes import Cause
 from mulligan.model.evidence import Evidence, Verdict
+from mulligan.model.shell import appended_files
 
 MARK = "_MULLIGAN_ATTEMPT_KEY"  # The variable by which an attempt's processes are recognised.
 
@@ -75,8 +76,7 @@ def prelude(launch: Launch) -> str:
 
 def _only_appends(launch: Launch, path: str) -> bool:
     text = launch.command if isinstance(launch.command, str) else " ".join(launch.command)
-    target = rf"""\s*["']*(?:\./)?{re.escape(path)}(?![^\s"';&|)])"""
-    return bool(re.search(rf"(?:>>|\btee\s+(?:-a|--append)\s){target}", text)) and not re.search(f"[^>]>{target}", text)
+    return os.path.normpath(path) in map(os.path.normpath, appended_files(text, launch.env))
 
 
 def with_logged_reports(evidence: Evidence, key: str, text: str) -> Evidence:

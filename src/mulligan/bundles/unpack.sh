@@ -100,6 +100,7 @@ mulligan_wait() {
 }
 
 mulligan_say() {
+  { printf '%s %s\n' "$1" "$2" >>"${_MULLIGAN_REPORT:-/dev/null}"; } 2>/dev/null || :
   case $1 in
     note) echo "mulligan: $2" ;;
     unfinished) echo "mulligan: error: a process that the command left ($2) was still writing, and was stopped" ;;

@@ -13,11 +13,11 @@ _MOST = 1000
 
 
 def job_names(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
-    from mulligan.cli.finding import open_run
+    from mulligan.cli.finding import view_run
 
     with (
         suppress(MulliganError, OSError),
-        open_run(ctx.params.get("state"), ctx.params.get("run_name")) as (_ledger, book),
+        view_run(ctx.params.get("state"), ctx.params.get("run_name")) as (_ledger, book),
     ):
         # A table is offered whole until its name has been typed.
         names = (name if table is None or typed.startswith(table) else table for name, table in list(book.names()))
@@ -28,7 +28,7 @@ def job_names(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
 def run_names(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
     from mulligan.cli.finding import open_ledger
 
-    with suppress(MulliganError, OSError), open_ledger(ctx.params.get("state")) as ledger:
+    with suppress(MulliganError, OSError), open_ledger(ctx.params.get("state"), read_only=True) as ledger:
         return _offers((run.name for run in reversed(ledger.runs())), typed)
     return []
 

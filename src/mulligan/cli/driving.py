@@ -7,9 +7,10 @@ from typing import Any
 from mulligan.cli import terminal
 from mulligan.cli.hints import Hints
 from mulligan.cli.views import status, summary
-from mulligan.cli.views.progress import Messages, progress
+from mulligan.cli.views.progress import Lines, Messages, progress
 from mulligan.engine.controller import Controller, Mode
-from mulligan.engine.runs import plan_for_hooks, plan_of
+from mulligan.engine.earlier import drive_earlier_runs
+from mulligan.engine.runs import discarding_if_refused, plan_for_hooks, plan_of
 from mulligan.ledger import reports
 from mulligan.ledger.book import Book
 from mulligan.ledger.lease import Lease
@@ -29,7 +30,7 @@ class Style:
 
 def drive_jobs(ledger: Ledger, book: Book, lease: Lease, plan: Plan, style: Style) -> int:
     """Return the exit status, which is negative for a signal as in `drive`."""
-    with lease, progress(book.name, len(plan.jobs), style.quiet) as observer:
+    with discarding_if_refused(ledger, book), lease, progress(book.name, len(plan.jobs), style.quiet) as observer:
         interrupted = drive(Controller(book, lease, plan, style.mode, observer))
     with book.transaction(writes=False):
         counts, state = reports.totals(book), book.run().state
@@ -41,6 +42,16 @@ def drive_jobs(ledger: Ledger, book: Book, lease: Lease, plan: Plan, style: Styl
     if interrupted:
         return interrupted
     return int(state is not RunState.SUCCEEDED if state is not RunState.RUNNING else any(counts[it] for it in GAVE_UP))
+
+
+def drive_earlier(ledger: Ledger, latest: Book, quiet: bool) -> None:
+    """Do what is due in the unfinished runs that came before this one."""
+
+    def drive_or_leave(controller: Controller) -> None:
+        if interrupted := drive(controller):
+            raise SystemExit(interrupted)
+
+    drive_earlier_runs(ledger, latest, Messages() if quiet else Lines(latest.name, 0), drive_or_leave)
 
 
 def settle(book: Book, plan: Plan | None = None) -> None:

@@ -3,10 +3,10 @@
 import os
 import shlex
 
-from mulligan.cli.finding import choose_run, nearest_state, state_for
+from mulligan.cli.finding import choose_run, state_for
 from mulligan.ledger.book import Book
 from mulligan.ledger.sources import source_of
-from mulligan.ledger.store import Ledger
+from mulligan.ledger.store import STATE_DIRECTORY, Ledger
 from mulligan.model.jobs import Source
 from mulligan.model.resources import DIMENSIONS, format_amount
 from mulligan.model.text import printable
@@ -18,7 +18,7 @@ class Hints:
         self._ledger, self._book = ledger, book
 
     def command(self, verb: str, *jobs: str) -> str:
-        words = [*self._state_unless(nearest_state()), *self._run()]
+        words = [*self._state_unless(STATE_DIRECTORY), *self._run()]
         words = [*words, "--", *jobs] if any(job.startswith("-") for job in jobs) else [*jobs, *words]
         return " ".join(["mulligan", verb, *map(_quoted, words)])
 
@@ -66,7 +66,7 @@ def flags_of(source: Source) -> list[str]:
     words = [word for flag, value in flags.items() if value is not None for word in (f"--{flag}", str(value))]
     for flag, value in source.dsub:
         words += filter(None, [f"--{flag}", source.table if flag == "tasks" else None, value])
-    words += ["--bundle"] * source.bundle
+    words += ["--bundle"] * source.bundle + ["--allow-empty"] * source.allow_empty
     return words if source.learn else [*words, "--no-learn"]
 
 

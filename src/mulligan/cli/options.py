@@ -99,6 +99,7 @@ work = _all_of(
     click.argument("file", required=False, metavar="[JOBS.yaml | -- COMMAND [ARG]...]", nargs=-1, type=click.Path()),
     click.option("--each", "table", metavar="TABLE", help="Run the command once for each row; {column} is its value."),
     click.option("--key", metavar="COLUMN", help="The column that names the rows. Default: the first."),
+    click.option("--allow-empty", is_flag=True, help="Succeed even if a table has no rows."),
     click.option("--name", metavar="NAME", help="The run's name. Put the date in it for recurring work."),
     click.option("--retries", type=Whole(0), help="At most N retries, for any cause."),
     click.option("--delay", type=DURATION, help="Wait this long before each retry, like 5s."),

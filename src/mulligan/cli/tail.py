@@ -7,6 +7,7 @@ from codecs import getincrementaldecoder
 from collections.abc import Callable
 from contextlib import suppress
 
+from mulligan.backends.logs import read_on
 from mulligan.model.text import printable
 
 Sink = Callable[[bytes], None]
@@ -24,11 +25,15 @@ class Tail:
         self._path, self._sink, self._position = path, sink, 0
 
     def drain(self) -> None:
-        """Up to its length now, so that a fast writer cannot keep the caller here."""
+        """No more than its length now, so that a fast writer cannot keep the caller here."""
         with suppress(FileNotFoundError), open(self._path, "rb", buffering=0) as stream:
-            end = os.fstat(stream.fileno()).st_size
-            while self._position < end and (chunk := os.pread(stream.fileno(), _CHUNK, self._position)):
-                self._position += len(chunk)
+            end = self._position + os.fstat(stream.fileno()).st_size
+            while self._position < end:
+                chunk, position = read_on(stream.fileno(), self._position, _CHUNK)
+                if not chunk:
+                    break
+                end += position - self._position - len(chunk)  # A gap in a log takes no time to pass on.
+                self._position = position
                 self._sink(chunk)
 
 

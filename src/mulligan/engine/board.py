@@ -3,20 +3,20 @@
 import os
 from collections import Counter
 from collections.abc import Container, Mapping
-from functools import cached_property
 
 from msgspec.structs import replace
 
 from mulligan.backends.logs import stdout_beside
 from mulligan.backends.protocol import Handle
-from mulligan.engine.digests import OUTDATED, NeedsDigests
 from mulligan.engine.fleet import Fleet
 from mulligan.engine.graph import Graph, Node
-from mulligan.engine.sync import sync
+from mulligan.engine.outputs import Outputs
+from mulligan.engine.results import Results
+from mulligan.engine.staleness import Occasion
 from mulligan.engine.timers import Timers
 from mulligan.engine.world import World
 from mulligan.ledger.book import Book
-from mulligan.ledger.records import AttemptRecord
+from mulligan.ledger.records import AttemptRecord, JobRecord
 from mulligan.ledger.reports import totals
 from mulligan.model.causes import Cause
 from mulligan.model.decisions import Failure, History, Placement
@@ -32,7 +32,15 @@ _CUT_SHORT = (Cause.PREEMPTED, Cause.TIMEOUT)
 
 
 class Board:
-    def __init__(self, book: Book, plan: Plan | None, fleet: Fleet, world: World, known: Container[str] | None) -> None:
+    def __init__(
+        self,
+        book: Book,
+        plan: Plan | None,
+        fleet: Fleet,
+        world: World,
+        known: Container[str] | None,
+        occasion: Occasion,
+    ) -> None:
         """Without a plan nothing can be decided, so only the attempts that were cancelled are followed.
 
         If that is more than were `known` to the backends at the last reading, the rest are left to a later controller.
@@ -40,8 +48,9 @@ class Board:
         self.book, self.plan, self.fleet, self.world, self.timers = book, plan, fleet, world, Timers()
         self.is_outdated = False
         self.pools = self._remember_pools(plan.pools if plan else {})
-        records = sync(book, plan) if plan else []
-        nodes = [Node(record, job) for job, record in zip(plan.jobs if plan else (), records, strict=True)]
+        self.outputs = Outputs(book, plan.directory if plan else None)
+        self.results = Results(book, plan, self.outputs, occasion) if plan else None
+        nodes = self.results.nodes if self.results else []
         attempts = [
             a for a in book.live_attempts() if plan or (a.stop is Stop.CANCEL and (known is None or a.key in known))
         ]
@@ -52,6 +61,7 @@ class Board:
             [*nodes, *removed.values()],
             totals(book),
             looks_ahead=any(pool.submit_ahead for pool in self.pools.values()),
+            watched=(name for table in (plan.table_sources.values() if plan else ()) for name in table.parents),
         )
         self.live: dict[str, Node] = {}
         self.live_by_pool = Counter[str]()
@@ -62,17 +72,20 @@ class Board:
 
     def review_all(self) -> None:
         self.graph.review(*self.graph.nodes)
-        for node in self.live.values():
-            if node.job and self.graph.awaits_an_end(node.job):  # What it followed is being retried.
-                node.record.needs_digest = OUTDATED
-                self.graph.touch(node)
-                if node.attempt and not (node.attempt.started or node.attempt.stop):
-                    self.stop(node.attempt, Stop.REVISE)
+        self._release_abandoned_outputs()
 
-    @cached_property
-    def needs_digests(self) -> NeedsDigests:
-        assert self.plan
-        return NeedsDigests(self.plan)
+    def pending_tables(self) -> list[str]:
+        """Return the tables that are to be read again, since their parents have yet to end."""
+        tables = self.plan.table_sources.items() if self.plan else ()
+        return [name for name, table in tables if not self.graph.have_ended(table.parents)]
+
+    def _release_abandoned_outputs(self) -> None:
+        """An attempt can be ended without a controller, as one is when its project is copied."""
+        busy = {attempt.job_id for attempt in self.book.live_attempts()}
+        busy.update(hook.job_id for hook in self.book.pending_hooks() if hook.job_id)
+        for job_id in {output.job_id for output in self.book.files.claimed_outputs()} - busy:
+            record = self.book.job_by_id(job_id)
+            self.outputs.release(record, self.book.attempts(record)[-1])
 
     @staticmethod
     def new_key() -> str:
@@ -80,13 +93,18 @@ class Board:
 
     def record_intent(self, node: Node, placement: Placement, key: str, now: float) -> AttemptRecord:
         record, pool = node.record, placement.pool
-        record.attempts += 1
+        self.count_attempt(record, 1)
         attempt = AttemptRecord(
             record.id, record.attempts, key, placement.step, pool.name, pool.backend, placement.resources, now
         )
         attempt.lesson = placement.lesson
         self.book.add_attempt(attempt)
         return attempt
+
+    def count_attempt(self, record: JobRecord, step: int) -> None:
+        if self.results:
+            self.results.versions.count_attempt(record, step)
+        record.attempts += step
 
     def stop(self, attempt: AttemptRecord, why: Stop) -> None:
         attempt.stop = why
@@ -148,7 +166,8 @@ class Board:
         )
         cut_short = (a.ended - a.started for a in attempts if a.ended and a.started and a.cause in _CUT_SHORT)
         was_cut_too_far = any(attempt.refund is Refund.SIZING for attempt in attempts)
-        return History(record.size, tuple(failures), max(cut_short, default=0), was_cut_too_far)
+        uncharged = sum(1 for a in attempts if a.started and a.cause and not a.budget)
+        return History(record.size, tuple(failures), max(cut_short, default=0), was_cut_too_far, uncharged)
 
     def placement(self, attempt: AttemptRecord) -> Placement:
         pool = self.pools[attempt.pool]

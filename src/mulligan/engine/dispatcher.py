@@ -5,19 +5,27 @@ from functools import partial
 from math import inf
 
 from mulligan import policy
+from mulligan.engine import conflicts
 from mulligan.engine.board import Board
 from mulligan.engine.brakes import Brakes
-from mulligan.engine.digests import command_digest
 from mulligan.engine.graph import Node
-from mulligan.engine.launches import attempt_launch
+from mulligan.engine.launches import attempt_launch, attempt_values
 from mulligan.engine.lessons import Lessons
 from mulligan.engine.outcomes import Outcomes
 from mulligan.engine.queue import Queue, Served, Ticket
+from mulligan.engine.results import Obstacle, Results
+from mulligan.engine.staleness import LOOPING
 from mulligan.engine.waits import SOONEST_SECOND_LOOK, Waits
 from mulligan.model.decisions import Placement
 from mulligan.model.learning import Lesson
 from mulligan.model.pools import Pool
+from mulligan.model.resources import NOTHING
 from mulligan.model.states import JobState
+
+_LOOP_ADVICE = (
+    "If this job or a later one writes that file, declare it under that job's `outputs`, or leave it out of `sources`. "
+    "If another run writes it, give each its own. If you were editing it, `mulligan retry` goes on."
+)
 
 
 class Dispatcher:
@@ -31,6 +39,7 @@ class Dispatcher:
             name: board.book.last_launch(name) or -inf for name, pool in board.pools.items() if pool.launch_interval
         }
         self._now = -inf
+        self.awaited_runs: dict[int, None] = {}  # The ids of those with an attempt that holds some job's output.
 
     def next_due(self) -> float:
         return min(self._board.timers.next_due, self._brakes.next_due, self.next_paced_launch())
@@ -74,9 +83,14 @@ class Dispatcher:
 
     def _admit(self, node: Node) -> None:
         assert node.job
+        if node.record.loops == LOOPING:
+            reason = f"its own run keeps making it stale ({node.record.stale})"
+            self._outcomes.cannot_run(node, reason, _LOOP_ADVICE, self._now)
+            return
         if (placement := self._place(node)) is None:
             reason = policy.misfit(self._board.terms(node), self._board.history(node))
-            self._outcomes.fits_nowhere(node, reason, self._now)
+            node.record.grown = NOTHING  # If `retry --memory` was to blame, a plain `retry` can now work.
+            self._outcomes.cannot_run(node, reason, None, self._now)
             return
         ticket, table = Ticket(node, placement, node.offer), node.job.table
         if node.record.attempts:
@@ -115,7 +129,28 @@ class Dispatcher:
         if pool.name != queued_for.name and not (pool.backend == queued_for.backend and self._is_open(pool)):
             self._graph.ready.append(node)
             return Served.GONE
+        if obstacle := self._results.obstacle(node, pool):
+            self._stand_back(node, obstacle)
+            return Served.GONE
         return Served.GONE if self._launch(node, placement) else Served.NO_ROOM
+
+    def _stand_back(self, node: Node, obstacle: Obstacle) -> None:
+        """Give up on a job whose outputs cannot be cleared, or look again later if another attempt holds one."""
+        if obstacle.holder is None:
+            self._outcomes.cannot_run(node, obstacle.reason, conflicts.ADVICE, self._now)
+            return
+        if obstacle.holder not in self.awaited_runs:
+            self._outcomes.say(f"{node.record.name} waits: {obstacle.reason}")
+        self.awaited_runs[obstacle.holder] = None
+        node.record.note = obstacle.reason
+        node.offer += 1
+        self._graph.touch(node)
+        self._board.timers.at(self._now + SOONEST_SECOND_LOOK, partial(self._look_again, node, node.offer))
+
+    @property
+    def _results(self) -> Results:
+        assert self._board.results
+        return self._board.results
 
     def _submit_ahead(self) -> None:
         """With whatever room the jobs that are ready have left."""
@@ -154,6 +189,8 @@ class Dispatcher:
         placement = self._place(node)
         if not placement or self._brakes.must_wait(node, self._now):
             return None, None
+        if not self._results.may_be_queued_early(node, placement.pool):
+            return None, None
         return placement, self._graph.parents(node.job, placement.pool.backend)
 
     def _is_open(self, pool: Pool) -> bool:
@@ -175,7 +212,7 @@ class Dispatcher:
         assert node.job
         board = self._board
         attempt = board.record_intent(node, placement, key, self._now)
-        node.record.digest, node.record.needs_digest = command_digest(node.job), board.needs_digests.of(node.job)
+        self._results.prepare(node, attempt, partial(attempt_values, board, node, attempt))
         board.add_live(node, attempt)
         self._graph.set_state(node, JobState.QUEUED)
         board.fleet.submit(attempt_launch(board, node, attempt, placement.avoid, after))

@@ -1,7 +1,7 @@
 """Which jobs may start. Each event costs only the edges that it touches, and a table is one gate however long."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
@@ -35,15 +35,20 @@ class _Gate(Struct):
 
 
 class Graph:
-    def __init__(self, nodes: Sequence[Node], counts: Counter[JobState], looks_ahead: bool) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], counts: Counter[JobState], looks_ahead: bool, watched: Iterable[str] = ()
+    ) -> None:
         self.nodes, self.counts, self._looks_ahead = nodes, counts, looks_ahead
         self.ready: deque[Node] = deque()
         self.early: deque[Node] = deque()  # Not ready, but perhaps `parents` would say that they can be queued.
         self.holds: Callable[[Node], str | None] = lambda _: None  # Why a job that is ready must be held.
+        self.has_stale = False  # Some job has succeeded, but its dependants cannot use that.
+        self.was_blocked: list[Node] = []
         self._offered = 0
         self._changed: dict[int, JobRecord] = {}
         jobs = [(node, node.job) for node in nodes if node.job]
         self._gates = {name: _Gate() for _, job in jobs for name in job.needs + job.after_any}
+        self._gates |= {name: _Gate() for name in watched}
         for node in nodes:
             for gate in self._gates_of(node):
                 gate.unsettled += 1
@@ -52,10 +57,10 @@ class Graph:
 
     @property
     def is_finished(self) -> bool:
-        """What waits only for jobs that are held will wait for ever."""
+        """What waits only for jobs that are held, or that are stale and may not run again, will wait for ever."""
         if self._offered or any(self.counts[state] for state in LIVE):
             return False
-        return not self.counts[JobState.WAITING] or bool(self.counts[JobState.HELD] and self.nodes)
+        return not self.counts[JobState.WAITING] or bool((self.counts[JobState.HELD] and self.nodes) or self.has_stale)
 
     def set_state(self, node: Node, state: JobState, note: str | None = None) -> None:
         """Call `review` once the job's hooks, if any, have been added."""
@@ -82,7 +87,9 @@ class Graph:
                 continue
             if node.job and node.record.state is JobState.WAITING:
                 self._offer_or_block(node)
-            if (node.record.state in ENDED if node.job else node.attempt is None) and not node.is_settled:
+            if node.job and node.record.stale and node.record.state is JobState.SUCCEEDED:
+                self.has_stale = True
+            elif (node.record.state in ENDED if node.job else node.attempt is None) and not node.is_settled:
                 node.is_settled = True
                 for gate in self._gates_of(node):
                     pending.extend(_settle(gate, node))
@@ -118,10 +125,16 @@ class Graph:
     def awaits_an_end(self, job: Job) -> bool:
         return any(self._gates[name].unsettled for name in job.after_any)
 
+    def have_ended(self, names: Iterable[str]) -> bool:
+        """Say whether all of these jobs and tables have ended. Each must be a dependency, or among the `watched`."""
+        return not any(self._gates[name].unsettled for name in names)
+
     def freed_at(self, job: Job) -> float:
         return max((self._gates[name].last_end for name in job.needs), default=0)
 
     def _connect(self, node: Node, job: Job) -> None:
+        if node.record.state is JobState.BLOCKED:
+            self.was_blocked.append(node)
         if node.record.state in (JobState.BLOCKED, JobState.HELD):  # Worked out afresh, since the reason may be gone.
             self.set_state(node, JobState.WAITING)
         for names, is_needed in (job.needs, True), (job.after_any, False):
@@ -144,7 +157,10 @@ class Graph:
             self.early.append(node)
 
     def _offer_or_hold(self, node: Node) -> None:
-        if note := self.holds(node):
+        absence = node.job and node.job.absence
+        if absence and absence.is_allowed:
+            self.set_state(node, JobState.SUCCEEDED)
+        elif note := absence.reason if absence else self.holds(node):
             self.set_state(node, JobState.HELD, note)
         else:
             node.is_offered = True

@@ -15,6 +15,7 @@ from msgspec import Struct
 from mulligan.backends.protocol import AttemptUpdate, Ended, Handle, Launch, Withdrawn
 from mulligan.engine import launches
 from mulligan.engine.board import Board
+from mulligan.engine.diagnosing import safe_text
 from mulligan.engine.fleet import Fleet
 from mulligan.engine.graph import Node
 from mulligan.engine.observer import News
@@ -24,7 +25,6 @@ from mulligan.model.evidence import Evidence
 from mulligan.model.jobs import Hook
 from mulligan.model.pools import Pool
 from mulligan.model.resources import Resources
-from mulligan.model.text import printable
 
 _HERE = Pool("local")
 _MOST_AT_ONCE = 4
@@ -126,6 +126,10 @@ class Hooks:
             whose = f"{node.record.name}: its " if node else ""
             message = f"{whose}{record.kind} command failed ({failure}). See {self._book.layout.hook_log(record)}"
             self._news.append(lambda observer: observer.say(message))
+        if record.kind is HookKind.CLEANUP and record.job_id and record.attempt:
+            job = node.record if node else self._book.job_by_id(record.job_id)
+            if job.attempts == record.attempt:
+                self._board.outputs.release(job, self._book.attempts(job)[-1])
         lane = self._lanes[record.job_id]
         lane.remove(task)
         if not lane:
@@ -162,4 +166,4 @@ class Hooks:
 def _failure(evidence: Evidence) -> str | None:
     if evidence.succeeded:
         return None
-    return printable(evidence.verdict.text) if evidence.verdict else f"exit status {evidence.exit_code}"
+    return safe_text(evidence.verdict.text) if evidence.verdict else f"exit status {evidence.exit_code}"

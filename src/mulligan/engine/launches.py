@@ -62,13 +62,22 @@ def attempt_launch(
 ) -> Launch:
     assert board.plan
     earlier = board.book.attempts(node.record)[:-1] if attempt.number > 1 else []
-    facts = _facts(board, node, attempt, earlier[-1].cause if earlier else None)
+    facts = _attempt_facts(board, node, attempt, earlier)
     launch = _launch(facts, board.handle(node, attempt), board.plan.directory)
     is_awaited = board.pools[attempt.pool].submit_ahead and board.graph.is_needed(node)
     has_run_before = any(it.started for it in earlier)
     launch = replace(launch, avoid=avoid, after=after, is_awaited=is_awaited, has_run_before=has_run_before)
-    launch = in_bundle(launch, board.book, facts.job.entry, node.record.id) if facts.job.entry.bundle else launch
+    launch = in_bundle(launch, board.book, facts.job.entry) if facts.job.entry.bundle else launch
     return staged(contained(launch, board.book.state_directory, board.book.layout.directory))
+
+
+def attempt_values(board: Board, node: Node, attempt: AttemptRecord) -> dict[str, str]:
+    """Return what is filled into the templates of an attempt that is about to be launched."""
+    return _attempt_facts(board, node, attempt, board.book.attempts(node.record)[:-1]).values()
+
+
+def _attempt_facts(board: Board, node: Node, attempt: AttemptRecord, earlier: list[AttemptRecord]) -> _Facts:
+    return _facts(board, node, attempt, earlier[-1].cause if earlier else None)
 
 
 def first_launch(plan: Plan, job: Job, pool: Pool, size: Resources) -> Launch:

@@ -1,7 +1,7 @@
 """What a controller tells whoever is watching."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from mulligan.engine.graph import Node
 from mulligan.ledger.records import AttemptRecord, JobRecord
@@ -16,6 +16,9 @@ class Observer:
 
     def ended(self, job: JobRecord, attempt: AttemptRecord) -> None:
         pass
+
+    def restarted(self, jobs: Sequence[JobRecord]) -> None:
+        """These jobs had ended, and now run again. Each one's `stale` says why."""
 
     def say(self, message: str) -> None:
         pass

@@ -4,11 +4,14 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
+from mulligan.engine import tables
 from mulligan.engine.digests import OUTDATED, command_digest
 from mulligan.engine.outcomes import CANCELLED_BY_OWNER
+from mulligan.engine.outputs import Outputs
+from mulligan.engine.results import Results
+from mulligan.engine.staleness import Occasion
 from mulligan.engine.sync import release_held, sync
 from mulligan.ledger.book import Book
-from mulligan.ledger.layout import remove_tree
 from mulligan.ledger.lease import busy, is_driven
 from mulligan.ledger.records import JobRecord
 from mulligan.model.decisions import History
@@ -27,7 +30,9 @@ def catch_up(book: Book, plan: Plan) -> list[JobRecord]:
     run.revision += 1
     book.note_reading(run)
     book.save_run(run)
-    return sync(book, plan)
+    plan = tables.resolve(book, plan)
+    tables.remember(book, plan)
+    return sync(book, plan).records
 
 
 def cancel_run(book: Book, plan: Plan | None = None) -> list[JobRecord]:
@@ -51,7 +56,7 @@ def cancel(book: Book, jobs: Iterable[JobRecord], plan: Plan | None) -> list[Job
         else:
             job.state, job.note, job.due, job.ended = JobState.CANCELLED, CANCELLED_BY_OWNER, None, time.time()
     if plan:
-        _take_in_edits([job for job in unfinished if job.state in LIVE], plan)
+        _take_in_edits([job for job in unfinished if job.state in LIVE], tables.resolve(book, plan))
     book.save_jobs(unfinished)
     run = book.run()
     run.revision += 1
@@ -88,7 +93,11 @@ def require_rest(book: Book, purpose: str) -> None:
 
 
 def stale_jobs(book: Book, plan: Plan) -> list[JobRecord]:
-    return [record for record in sync(book, plan) if record.stale]
+    """Return those that have succeeded and are stale."""
+    plan = tables.resolve(book, plan)
+    catch_up(book, plan)
+    results = Results(book, plan, Outputs(book, plan.directory), Occasion.ONLY_LOOKING)
+    return [node.record for node in results.nodes if node.record.stale and node.record.state is JobState.SUCCEEDED]
 
 
 def retry(
@@ -99,6 +108,7 @@ def retry(
         raise InputError(
             f'There is no pool "{pool}". The pools are {", ".join(plan.pools)}.' + did_you_mean(pool, plan.pools)
         )
+    plan = tables.resolve(book, plan)
     _require_a_fit(plan, names, size, pool)
     records = {record.name: record for record in catch_up(book, plan)}
     chosen = [records[name] for name in names if name in records]
@@ -107,9 +117,9 @@ def retry(
         raise InputError(f'"{live.name}" is {live.state}. Wait for it, or stop that job with `mulligan cancel`.')
     granted = chosen + [job for job in following if job.state in GAVE_UP or job.state is JobState.SUCCEEDED]
     for job in granted:
-        if force:
-            _discard_checkpoint(book, job)
         job.grant()
+        job.loops = 0
+        job.starts_afresh |= force  # One that resumed from the end of its last success would do nothing.
     for job in chosen:
         job.grown, job.pinned_pool = job.grown.overlaid(size), pool
     granted += release_held(records.values(), {job.table_name for job in chosen if job.table_name})
@@ -149,8 +159,3 @@ def _dependants(plan: Plan, names: Collection[str]) -> list[str]:
                 seen.add(dependant.name)
                 reached.append(dependant)
     return [job.name for job in reached[first_dependant:]]
-
-
-def _discard_checkpoint(book: Book, job: JobRecord) -> None:
-    """A job that resumed from the end of its last success would do nothing."""
-    remove_tree(book.layout.checkpoint(job))

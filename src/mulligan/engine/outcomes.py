@@ -10,8 +10,7 @@ from mulligan.backends.protocol import AttemptUpdate, Ended, Queued, Started
 from mulligan.engine import notices, refunds, stalls
 from mulligan.engine.board import Board
 from mulligan.engine.brakes import Brakes
-from mulligan.engine.diagnosing import diagnose_attempt
-from mulligan.engine.digests import command_digest
+from mulligan.engine.diagnosing import diagnose_attempt, safe_text
 from mulligan.engine.fleet import ONLY_IF_QUEUED
 from mulligan.engine.graph import Node
 from mulligan.engine.hooks import Hooks
@@ -22,13 +21,13 @@ from mulligan.model.causes import Cause
 from mulligan.model.decisions import Decision
 from mulligan.model.evidence import Diagnosis, Evidence
 from mulligan.model.learning import Lesson, Refund
-from mulligan.model.resources import DIMENSIONS, NOTHING, Resources
+from mulligan.model.resources import DIMENSIONS, Resources
 from mulligan.model.states import GAVE_UP, JobState, Stop
-from mulligan.model.text import printable
 from mulligan.model.units import format_duration
 from mulligan.policy import growth
 
 CANCELLED_BY_OWNER = "its owner cancelled it"
+_INTERRUPTED = "its controller was interrupted"
 
 
 class Outcomes:
@@ -44,7 +43,7 @@ class Outcomes:
             attempt.backend_id = update.backend_id or attempt.backend_id
             self._book.save_attempt(attempt)
             if attempt.started is None:
-                self._graph.set_state(node, JobState.QUEUED, update.reason and printable(update.reason))
+                self._graph.set_state(node, JobState.QUEUED, update.reason and safe_text(update.reason, node.job))
         elif isinstance(update, Started):
             self._started(node, attempt, update)
         else:
@@ -54,14 +53,21 @@ class Outcomes:
                 self._ended(node, attempt, update.evidence, now)
             else:
                 self._withdrawn(node, attempt, now)
+            if not (attempt.started and attempt.cause and node.job and node.job.entry.cleanup):
+                self._board.outputs.release(node.record, attempt)  # Otherwise its cleanup sees them first.
             self._graph.review(node)
             self._brakes.left(node, attempt)
 
-    def fits_nowhere(self, node: Node, reason: str, now: float) -> None:
-        node.record.grown = NOTHING  # If `retry --memory` was to blame, a plain `retry` can now work.
+    def cannot_run(self, node: Node, reason: str, advice: str | None, now: float) -> None:
+        """Give up on a job without an attempt."""
+        node.record.advice = advice
+        node.record.stale = None
         self._give_up(node, JobState.FAILED, now, note=reason)
-        self._news.append(lambda observer: observer.say(f"{node.record.name} cannot run: {reason}"))
+        self.say(f"{node.record.name} cannot run: {reason}")
         self._graph.review(node)
+
+    def say(self, message: str) -> None:
+        self._news.append(lambda observer: observer.say(message))
 
     def moved_on(self, node: Node, attempt: AttemptRecord, decision: Decision, now: float) -> None:
         """A wait that was given up is kept as an attempt that never started, so that `why` can show it."""
@@ -91,7 +97,8 @@ class Outcomes:
                 self.moved_on(node, attempt, decision, now)
                 return
         self._book.forget_attempt(attempt)
-        node.record.attempts -= 1
+        self._board.count_attempt(node.record, -1)
+        node.record.stale = attempt.reason
         if attempt.stop is Stop.CANCEL:
             self._end(node, JobState.CANCELLED, now, note=CANCELLED_BY_OWNER)
         else:
@@ -101,10 +108,14 @@ class Outcomes:
         ended = attempt.ended = evidence.ended or now
         attempt.started, attempt.node = evidence.started, evidence.node or attempt.node
         attempt.exit_code, attempt.peak_memory = evidence.exit_code, evidence.peak_memory
-        attempt.remark = evidence.remark and printable(evidence.remark)
+        attempt.remark = evidence.remark and safe_text(evidence.remark, node.job)
         if (price := self._board.pools[attempt.pool].price) and attempt.started:
             attempt.cost = price.of(attempt.resources, max(0, ended - attempt.started))
+        results = self._board.results
+        if results and node.job:
+            results.record_end(node, attempt, self._graph.freed_at(node.job))
         if evidence.succeeded:
+            self._board.is_outdated |= results is not None and not results.record_success(node, attempt)
             self._lessons.saw(node, attempt)
             self._end(node, JobState.SUCCEEDED, ended)
             self._close(node, attempt)
@@ -127,8 +138,12 @@ class Outcomes:
         if attempt.stop is Stop.CANCEL:
             attempt.evidence, attempt.decision = CANCELLED_BY_OWNER, "give up: it was cancelled"
             self._end(node, JobState.CANCELLED, ended)
+        elif node.job and attempt.started and not self._may_restart_for_free(node):
+            attempt.evidence = _INTERRUPTED
+            attempt.decision = "give up: it may not be started again unasked, since it has had all of its attempts"
+            self._end(node, JobState.CANCELLED, ended)
         else:
-            attempt.evidence = "its controller was interrupted"
+            attempt.evidence = _INTERRUPTED
             attempt.decision = "start again when the run continues (no budget is spent)"
             self._board.set_waiting(node, due=None)
         self._close(node, attempt)
@@ -154,7 +169,10 @@ class Outcomes:
         board, record = self._board, node.record
         attempt.refund = self._own_refund(node, attempt)
         refund = self._lessons.saw(node, attempt)
-        if refund := Refund.SIZING if attempt.refund is Refund.SIZING else refund:
+        if attempt.refund is Refund.SIZING:
+            refund = Refund.SIZING
+            attempt.refund = None
+        if refund and (not attempt.started or self._may_restart_for_free(node)):
             self._retry_for_free(node, attempt, refund, ended)
             return True
         history = board.history(node)
@@ -175,12 +193,16 @@ class Outcomes:
         attempt.budget, attempt.decision = decision.history.failures[-1].budget, decision.reason
         record.grown = _difference(decision.history.size, record.requested)
         if decision.placement is None:
-            if command_digest(node.job) == record.digest or board.terms(node).max_attempts == 1:
+            assert board.results
+            if board.results.versions.command(node.job) == record.digest or not node.job.entry.reruns:
                 return False
             attempt.decision = "retry with fresh budgets: its command was edited while it ran"
             record.granted_after = record.attempts
         board.set_waiting(node, due=ended + decision.wait)
         return True
+
+    def _may_restart_for_free(self, node: Node) -> bool:
+        return policy.may_restart_for_free(self._board.terms(node), self._board.history(node))
 
     def _note_progress(self, node: Node, attempt: AttemptRecord) -> bool:
         record, before = node.record, node.record.checkpoint
@@ -190,7 +212,8 @@ class Outcomes:
 
     def _own_refund(self, node: Node, attempt: AttemptRecord) -> Refund | None:
         assert node.job
-        if self._note_progress(node, attempt):
+        assert attempt.cause
+        if self._note_progress(node, attempt) and policy.is_excused_by_progress(attempt.cause, attempt.exit_code):
             return Refund.PROGRESS
         record, entry = node.record, node.job.entry
         was_cut = (
@@ -217,8 +240,8 @@ class Outcomes:
 
     def _end(self, node: Node, state: JobState, ended: float, note: str | None = None) -> None:
         node.record.ended, node.record.due = ended, None
-        if node.job and state in GAVE_UP:  # Only a later edit revives it.
-            node.record.digest = command_digest(node.job)
+        if self._board.results and state in GAVE_UP:
+            self._board.results.record_giving_up(node, ended)
         self._graph.set_state(node, state, note)
 
     def _close(self, node: Node, attempt: AttemptRecord) -> None:

@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 from msgspec.structs import replace
 
@@ -114,11 +115,49 @@ def take_run(
     # Under cron, two lines with different values would otherwise take turns to rerun each other's jobs.
     takes_new_values = not once and last.state is not RunState.RUNNING
     lease = continue_run(book, source, plan, slots, say, takes_new_values)
+    try:
+        set_superseded(book, False)
+        if not once:
+            snapshots.shelf_of(book).pin(snapshots.take(book, plan))
+    except BaseException:
+        lease.close()
+        raise
     if source.table and earlier != source.directory:
         say(f"This continues the run that was started in {earlier}. For one of its own, add --name.")
     elif is_submission(source) and not (once or source.name):
         say(f'This continues the unfinished run of "{book.name}". To submit it again too, give a new --name.')
     return book, lease
+
+
+def rehearse_taking(ledger: Ledger, source: Source, plan: Plan) -> Book:
+    """Do to a scratch copy of the ledger what `take_run` would do, without a lease or a snapshot."""
+    last = None if source.is_single_command else run_to_continue(ledger, source, plan, once=False, fresh=False)
+    if last is None:
+        return ledger.add(_new_run(ledger, source, plan, None, ""))
+    book = ledger.book(last)
+    variables = Variables(plan)
+    _outdate(book, variables, require_variables(book, variables, last.state is not RunState.RUNNING))
+    last.source = _to_store(source, plan, ledger.directory)
+    last.superseded = False
+    book.save_run(last)
+    return book
+
+
+def set_superseded(book: Book, is_superseded: bool) -> None:
+    if book.run().superseded != is_superseded:
+        with book.transaction():
+            book.save_run(replace(book.run(), superseded=is_superseded))
+
+
+@contextmanager
+def discarding_if_refused(ledger: Ledger, book: Book) -> Iterator[None]:
+    """Remove a new run again if its jobs are refused, so that it is not left as unfinished."""
+    try:
+        yield
+    except InputError:
+        if not any(book.names()):
+            ledger.remove(book, lambda: None)
+        raise
 
 
 def start_run(
@@ -140,13 +179,18 @@ def _with_snapshots(ledger: Ledger, book: Book, lease: Lease, plan: Plan) -> tup
 
 def _add_run(ledger: Ledger, source: Source, plan: Plan, slots: int | None, circumstances: str) -> tuple[Book, Lease]:
     """In one transaction, so that nobody finds it without a controller."""
+    run = _new_run(ledger, source, plan, slots, circumstances)
+    with ledger.transaction():
+        book = ledger.add(run)
+        return book, Lease(book)
+
+
+def _new_run(ledger: Ledger, source: Source, plan: Plan, slots: int | None, circumstances: str) -> RunRecord:
     now, stored = time.time(), _to_store(source, plan, ledger.directory)
     identity = identity_of(source, ledger.directory) + circumstances
     run = RunRecord(0, plan.name, identity, stored, slots, RunState.RUNNING, created=now, driven=now)
     run.variables = Variables(plan).digests
-    with ledger.transaction():
-        book = ledger.add(run)
-        return book, Lease(book)
+    return run
 
 
 def continue_run(

@@ -73,7 +73,7 @@ def _upwards(path: str) -> Iterator[str]:
         path = path.rpartition("/")[0]
 
 
-def in_bundle(launch: Launch, book: Book, entry: Entry, job_id: int) -> Launch:
+def in_bundle(launch: Launch, book: Book, entry: Entry) -> Launch:
     """Make the command run in its bundle. A backend sees only another shell command, so every backend can run one."""
     from mulligan.bundles.unpacking import Terms, bundled
     from mulligan.bundles.upgrading import rescue_results

@@ -1,22 +1,31 @@
 """Bringing the ledger into line with the jobs file as it is now."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from mulligan.engine.digests import NeedsDigests, command_digests
 from mulligan.ledger.book import Book
 from mulligan.ledger.records import JobRecord
-from mulligan.model.jobs import Job, Plan
+from mulligan.model.jobs import Entry, Job, Plan
 from mulligan.model.resources import DIMENSIONS
 from mulligan.model.states import GAVE_UP, LIVE, JobState, Stop
 
 
-def sync(book: Book, plan: Plan) -> list[JobRecord]:
-    """Returns the record of each of the plan's jobs, in the plan's order."""
+class Synced(Struct, frozen=True):
+    records: list[JobRecord]  # Of the plan's jobs, in the plan's order.
+    digests: list[int]  # Of their commands as they are now.
+    removed: list[JobRecord]
+
+
+def sync(book: Book, plan: Plan) -> Synced:
+    """Add, remove and edit the ledger's jobs. Whether one that succeeded is now stale is for `staleness` to say."""
     known, needs = {record.name: record for record in book.jobs()}, NeedsDigests(plan)
     records, added, changed, edited_tables = [], [], [], set()
     digests = list(command_digests(plan))
+    _follow_renames(book, plan, known, digests)
     for job, digest in zip(plan.jobs, digests, strict=True):
         record, needs_digest = known.pop(job.name, None), needs.of(job)
         if record is None:
@@ -33,13 +42,32 @@ def sync(book: Book, plan: Plan) -> list[JobRecord]:
     for record in known.values():
         if not record.removed:
             record.removed = True
-            _take_back_if_queued(book, record)
+            take_back_if_queued(book, record)
             changed.append(record)
     book.add_jobs(added)
     changed += release_held(records, edited_tables)
     book.save_jobs(changed)
-    book.save_jobs(list(_newly_stale_or_fresh(plan, records, digests, needs)))
-    return records
+    return Synced(records, digests, list(known.values()))
+
+
+def _follow_renames(book: Book, plan: Plan, known: dict[str, JobRecord], digests: Sequence[int]) -> None:
+    """Give a live job its new name, so that the same command does not start again beside it."""
+    live = {record.name: record for record in known.values() if record.state in LIVE}
+    for job in plan.jobs if live else ():
+        live.pop(job.name, None)
+    by_digest = defaultdict(list)
+    for record in live.values():
+        by_digest[record.digest].append(record)
+    for job, digest in zip(plan.jobs, digests, strict=True) if live else ():
+        if by_digest.get(digest) and job.name not in known and not _uses_its_name(job.entry):
+            record = known.pop(by_digest[digest].pop(0).name)
+            book.rename_job(record, job.name)
+            known[job.name] = record
+
+
+def _uses_its_name(entry: Entry) -> bool:
+    written = repr((entry.command, entry.env, entry.workdir, entry.outputs, entry.staging))
+    return "MULLIGAN_JOB" in written or "mulligan.job" in written
 
 
 def release_held(records: Iterable[JobRecord], tables: Collection[str | None]) -> list[JobRecord]:
@@ -48,10 +76,6 @@ def release_held(records: Iterable[JobRecord], tables: Collection[str | None]) -
     for record in held:
         record.grant()
     return held
-
-
-def mark_stale(book: Book, plan: Plan, records: Sequence[JobRecord]) -> None:
-    book.save_jobs(list(_newly_stale_or_fresh(plan, records, command_digests(plan), NeedsDigests(plan))))
 
 
 def _is_settled(record: JobRecord, job: Job, digest: int, needs_digest: int) -> bool:
@@ -69,45 +93,20 @@ def _apply_edits(book: Book, record: JobRecord, job: Job, digest: int, needs_dig
                 record.grown = record.grown.having(dimension, None)
         record.requested = job.resources
     if is_edited or is_resized or needs_digest != record.needs_digest:
-        _take_back_if_queued(book, record)
+        take_back_if_queued(book, record)
     fitted_nowhere = record.state is JobState.FAILED and record.note is not None
     if (record.state in GAVE_UP and is_edited) or (fitted_nowhere and is_resized):
         record.grant()
+    if is_edited and record.state not in LIVE and record.state is not JobState.SUCCEEDED:
+        record.starts_afresh = True
     if is_edited and record.state is JobState.WAITING:
         record.due = None  # The wait was for the old command.
     if record.state not in LIVE and record.state is not JobState.SUCCEEDED:
         record.digest, record.needs_digest = digest, needs_digest
 
 
-def _take_back_if_queued(book: Book, record: JobRecord) -> None:
+def take_back_if_queued(book: Book, record: JobRecord) -> None:
     if record.state is JobState.QUEUED:
         attempt = book.attempts(record)[-1]
         attempt.stop = attempt.stop or Stop.REVISE
         book.save_attempt(attempt)
-
-
-def _newly_stale_or_fresh(
-    plan: Plan, records: Sequence[JobRecord], digests: Iterable[int], needs: NeedsDigests
-) -> Iterator[JobRecord]:
-    last_success = {name: 0.0 for job in plan.jobs for name in job.needs + job.after_any}
-    for record in records if last_success else ():
-        for name in record.name, record.table_name:
-            if name in last_success and record.state is JobState.SUCCEEDED:
-                last_success[name] = max(last_success[name], record.ended or 0)
-    for job, record, digest in zip(plan.jobs, records, digests, strict=True):
-        if record.state is JobState.SUCCEEDED:
-            reason = _staleness(job, record, digest, needs.of(job), last_success)
-            if reason != record.stale:
-                record.stale = reason
-                yield record
-
-
-def _staleness(job: Job, record: JobRecord, digest: int, needs: int, last_success: dict[str, float]) -> str | None:
-    if digest != record.digest:
-        return f"its command {'or row ' if job.table else ''}has changed"
-    if needs != record.needs_digest:
-        return "its dependencies have changed"
-    for name in job.needs + job.after_any:
-        if last_success[name] > (record.ended or 0):
-            return f'"{name}" has run since'
-    return None

@@ -168,5 +168,5 @@ def _setup_lines(entry: Entry) -> Iterator[str]:
 
 def _inherits(entry: Entry, pool: Pool) -> bool:
     """Whether attempts there get the controller's environment. Those in a container or in a cloud do not."""
-    is_on_the_host = not entry.image or pool.settings.get("containers") == "off"
+    is_on_the_host = not entry.image or pool.ignores_images
     return is_on_the_host and backend_class(pool.backend).schema.shares_a_disk

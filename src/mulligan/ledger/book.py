@@ -1,11 +1,14 @@
 """One run's part of the ledger."""
 
+import json
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
+from math import inf
 
 from mulligan.ledger.database import Database
+from mulligan.ledger.files import FileRecords
 from mulligan.ledger.layout import Layout
 from mulligan.ledger.records import ATTEMPTS, HOOKS, JOBS, RUNS, AttemptRecord, HookRecord, JobRecord, RunRecord, damage
 from mulligan.model.errors import StateError
@@ -27,6 +30,7 @@ class Book:
         self.transaction = database.transaction
         self.id, self.name, self.state_directory = run.id, run.name, state
         self.layout = Layout(state, run)
+        self.files = FileRecords(database, state, run.id)
         self.rereads_seen = run.rereads  # If the run has had more, another process may have read a newer jobs file.
 
     def command(self, verb: str) -> str:
@@ -37,6 +41,11 @@ class Book:
         for row in list(self._database.rows(f"SELECT {RUNS.columns} FROM runs WHERE id = ?", self.id)):
             return RUNS.record(row)
         raise StateError(f'The run "{self.name}" has been cleaned away.')
+
+    def other(self, run_id: int) -> "Book | None":
+        """Return another run of the same ledger, unless it has been cleaned away."""
+        rows = list(self._database.rows(f"SELECT {RUNS.columns} FROM runs WHERE id = ?", run_id))
+        return Book(self._database, self.state_directory, RUNS.record(rows[0])) if rows else None
 
     def save_run(self, run: RunRecord) -> None:
         self._database.change(RUNS.update, *RUNS.row(run))
@@ -69,7 +78,7 @@ class Book:
         return self._notable_jobs("removed AND attempts AND state != 'succeeded'")
 
     def stale_jobs(self) -> Iterator[JobRecord]:
-        return self._notable_jobs("NOT removed AND stale IS NOT NULL")
+        return self._notable_jobs("NOT removed AND stale IS NOT NULL AND state = 'succeeded'")
 
     def held_counts(self) -> Iterator[tuple[str | None, str | None, int]]:
         """By table and note."""
@@ -95,11 +104,13 @@ class Book:
         return self._database.rows("SELECT name, table_name FROM jobs WHERE run_id = ? ORDER BY id", self.id)
 
     def counts(self) -> dict[str, Counter[JobState]]:
-        """By table, or by job where it is in none."""
+        """By table, or by job where it is in none. The placeholder of a table that may be empty is left out."""
         counts: dict[str, Counter[JobState]] = {}
         for name, state, count in self._database.remembered_rows(
             """SELECT coalesce(table_name, name), state, count(*) FROM jobs INDEXED BY jobs_by_run WHERE run_id = ?
-               AND (NOT removed OR state IN ('queued', 'running')) GROUP BY 1, 2 ORDER BY min(id)""",
+               AND (NOT removed OR state IN ('queued', 'running'))
+               AND NOT (state = 'succeeded' AND NOT attempts AND name IS table_name || '/')
+               GROUP BY 1, 2 ORDER BY min(id)""",
             self.id,
         ):
             if state not in _STATES:
@@ -114,6 +125,30 @@ class Book:
 
     def save_jobs(self, jobs: Iterable[JobRecord]) -> None:
         self._database.change_many(JOBS.update, map(JOBS.row, jobs))
+
+    def rename_job(self, job: JobRecord, name: str) -> None:
+        job.first_name = job.first_name or job.name
+        job.name = name
+        self._database.change("UPDATE jobs SET name = ? WHERE id = ?", name, job.id)
+
+    def attempts_of(self, names: Sequence[str]) -> tuple[int, int, bool]:
+        """For these jobs and tables, count the jobs and their attempts, and say whether any is under way."""
+        chosen = "IN (SELECT value FROM json_each(?2))"
+        [(jobs, attempts, unfinished)] = self._database.rows(
+            f"""SELECT count(*), total(attempts), total(state NOT IN ('succeeded', 'failed', 'cancelled')) FROM jobs
+                WHERE run_id = ?1 AND NOT removed AND (name {chosen} OR table_name {chosen})""",
+            self.id,
+            json.dumps(names),
+        )
+        return jobs, int(attempts), bool(unfinished)
+
+    def activity(self) -> list[tuple[float, float]]:
+        """Return when each attempt was launched and when it ended, in the order of launch. A live one never ends."""
+        sql = f"SELECT created, attempts.ended FROM {_OF_THE_RUN} ORDER BY created"
+        return [(created, ended or inf) for created, ended in self._database.rows(sql, self.id)]
+
+    def last_hook_end(self) -> float:
+        return self._database.value("SELECT max(ended) FROM hooks WHERE run_id = ?", self.id) or 0
 
     def attempts(self, job: JobRecord) -> list[AttemptRecord]:
         sql = f"SELECT {ATTEMPTS.columns} FROM attempts WHERE job_id = ? ORDER BY number"

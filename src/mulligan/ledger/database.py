@@ -4,7 +4,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from mulligan.ledger import filesystems
@@ -29,7 +29,8 @@ _LOCK_ERRORS = (sqlite3.SQLITE_IOERR_LOCK, sqlite3.SQLITE_IOERR_RDLOCK, sqlite3.
 
 
 class Database:
-    def __init__(self, path: str, migrations: Sequence[str] = MIGRATIONS) -> None:
+    def __init__(self, path: str, migrations: Sequence[str] = MIGRATIONS, is_scratch: bool = False) -> None:
+        """If `is_scratch`, the file is copied into memory, and no change reaches it."""
         self.path = path
         self._remembered: dict[object, list[Any]] | None = None
         is_writable = path == IN_MEMORY or _is_writable(path)
@@ -38,10 +39,14 @@ class Database:
             self._connection = sqlite3.connect(address, timeout=_PATIENCE, isolation_level=None, uri=not is_writable)
         try:
             is_current = self._format(len(migrations)) == len(migrations)
-            if is_writable:
+            if is_scratch or not (is_writable or is_current):  # An older format is read through a migrated copy.
+                self._move_into_memory()
+            elif is_writable:
                 self._configure()
             if not is_current:
                 self._migrate(migrations)
+            if not (is_writable or is_scratch):
+                self.change("PRAGMA query_only = ON")
         except BaseException:
             self.close()
             raise
@@ -107,6 +112,11 @@ class Database:
         if tables and owner != APPLICATION_ID:
             raise StateError(f"{self.path} belongs to another program. Move it, {_ELSEWHERE}.")
         return int(version)
+
+    def _move_into_memory(self) -> None:
+        with self._explained(), closing(self._connection) as on_disk:
+            self._connection = sqlite3.connect(IN_MEMORY, isolation_level=None)
+            on_disk.backup(self._connection)
 
     def _configure(self) -> None:
         # WAL relies on shared memory, which hosts do not share.

@@ -2,6 +2,7 @@
 
 import os
 import re
+from zlib import crc32
 
 from mulligan.ledger.records import AttemptRecord, HookRecord, JobRecord, RunRecord
 
@@ -15,11 +16,15 @@ class Layout:
         self.keeps_stdout_apart = run.source.is_single_command
 
     def log(self, job: JobRecord, attempt: AttemptRecord) -> str:
-        name = f"{_hint(job.name)}.{attempt.number}.{attempt.key}.log"
+        name = f"{_hint(job.first_name or job.name)}.{attempt.number}.{attempt.key}.log"
         return f"{self.directory}/logs/{job.id // _JOBS_A_DIRECTORY}/{name}"
 
     def checkpoint(self, job: JobRecord) -> str:
-        return f"{self.checkpoints}/{job.id}-{_hint(job.name)}"
+        return f"{self.checkpoints}/{job.id}-{_hint(job.first_name or job.name)}"
+
+    def table(self, name: str) -> str:
+        """Where a table's rows are remembered."""
+        return f"{self.directory}/tables/{_hint(name)}.{crc32(name.encode()):08x}"
 
     def hook_log(self, hook: HookRecord) -> str:
         return f"{self.directory}/hooks/{hook.kind}.{hook.key}.log"

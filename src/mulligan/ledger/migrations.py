@@ -99,10 +99,63 @@ CREATE INDEX hooks_by_job ON hooks (job_id);
 """
 
 _FORMAT_2 = """
--- JSON: a digest of the value of each inherited variable that the run's commands name, and that was set.
+-- JSON: for each inherited variable that the run's commands name, a digest of its value with secrets masked.
+-- It is 0 if the variable was unset, and 1 if any value will do.
 ALTER TABLE runs ADD COLUMN variables TEXT NOT NULL DEFAULT '{}';
 
+-- A later run of the same file has begun. This one takes no new rows and runs nothing stale again.
+ALTER TABLE runs ADD COLUMN superseded INTEGER NOT NULL DEFAULT 0;
+
 ALTER TABLE attempts ADD COLUMN remark TEXT;  -- What else its backend had to say, even of a success.
+ALTER TABLE attempts ADD COLUMN reason TEXT;  -- What had changed, if its job had ended before.
+ALTER TABLE attempts ADD COLUMN version TEXT;  -- A digest of the command and files that it ran. Null if not known.
+
+-- With `digest` and `needs_digest`, the next three say which version of a job was last launched.
+-- Where `stamps` is null, format 1 did not record them, and the next controller takes them to be as they are then.
+ALTER TABLE jobs ADD COLUMN stamps INTEGER;  -- A digest of its files' sizes and times. While it holds, none is read.
+ALTER TABLE jobs ADD COLUMN manifest INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE jobs ADD COLUMN parent_attempts INTEGER NOT NULL DEFAULT 0;  -- How many its dependencies had had in all.
+ALTER TABLE jobs ADD COLUMN starts_afresh INTEGER NOT NULL DEFAULT 0;  -- Its checkpoint is of another version.
+ALTER TABLE jobs ADD COLUMN loops INTEGER NOT NULL DEFAULT 0;  -- How often in a row its own run has made it stale.
+ALTER TABLE jobs ADD COLUMN advice TEXT;  -- The fix, if it gave up with a note.
+ALTER TABLE jobs ADD COLUMN first_name TEXT;  -- If it was renamed, the name that its logs and checkpoint go by.
+UPDATE jobs SET needs_digest = -1 WHERE stale LIKE '% has run since';
+
+CREATE TABLE manifests (
+    run_id   INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE,
+    id       INTEGER NOT NULL,  -- A digest of the contents, so that a table's rows share one.
+    contents TEXT NOT NULL,     -- JSON: the files that a job reads and runs, and the settings that choose its software.
+    PRIMARY KEY (run_id, id)
+);
+
+-- The next two describe files that outlive their run, so `clean` leaves their rows.
+-- A path is bytes, and is relative to the directory above the state directory if it is under that.
+CREATE TABLE outputs (
+    run_id      INTEGER NOT NULL,
+    job_id      INTEGER NOT NULL,
+    path        BLOB NOT NULL,
+    maker       INTEGER NOT NULL,  -- Equal for the same job in each run of the same file.
+    claim       TEXT,              -- How the attempt that holds it began, if one does.
+    contents    TEXT,              -- JSON: each file's size and time, if the job is known to have made them all.
+    overwritten INTEGER NOT NULL,  -- By another job.
+    PRIMARY KEY (run_id, job_id, path)
+) WITHOUT ROWID;
+CREATE INDEX current_outputs ON outputs (path, run_id) WHERE NOT overwritten;
+CREATE INDEX claimed_outputs ON outputs (path) WHERE claim NOT NULL;
+CREATE INDEX overwritten_outputs ON outputs (run_id) WHERE overwritten;
+
+CREATE TABLE kept_files (
+    run_id         INTEGER NOT NULL,
+    job_id         INTEGER NOT NULL,
+    attempt        INTEGER NOT NULL,
+    path           BLOB NOT NULL,         -- Where it was.
+    place          BLOB NOT NULL UNIQUE,  -- Where it is.
+    kind           TEXT NOT NULL,
+    is_from_before INTEGER NOT NULL,      -- It was there before the attempt. Otherwise the attempt left it.
+    note           TEXT,                  -- What it is, if its kind does not say.
+    obsolete       INTEGER NOT NULL       -- An attempt has since succeeded, so it is about to be deleted.
+);
+CREATE INDEX kept_files_by_job ON kept_files (run_id, job_id);
 """
 
 MIGRATIONS: tuple[str, ...] = (_FORMAT_1, _FORMAT_2)

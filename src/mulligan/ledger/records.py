@@ -40,6 +40,7 @@ class RunRecord(Struct):
     renewed: float | None = None
     notice: str | None = None
     variables: Mapping[str, int] = {}
+    superseded: bool = False
 
 
 class JobRecord(Struct, gc=False):
@@ -61,6 +62,13 @@ class JobRecord(Struct, gc=False):
     due: float | None = None
     ended: float | None = None
     checkpoint: int = 0
+    stamps: int | None = 0
+    manifest: int = 0
+    parent_attempts: int = 0
+    starts_afresh: bool = False
+    loops: int = 0
+    advice: str | None = None
+    first_name: str | None = None
 
     @property
     def size(self) -> Resources:
@@ -69,7 +77,13 @@ class JobRecord(Struct, gc=False):
     def grant(self, note: str | None = None) -> None:
         """Fresh budgets. The history and the size reached are kept."""
         self.state, self.granted_after, self.note = JobState.WAITING, self.attempts, note
-        self.stale = self.pinned_pool = self.due = self.ended = None
+        self.stale = self.pinned_pool = self.due = self.ended = self.advice = None
+
+    def start_over(self, reason: str | None) -> None:
+        """Make the job run again from the beginning, with fresh budgets, since what it ran has changed."""
+        self.grant()
+        self.stale = reason
+        self.starts_afresh = True
 
 
 class AttemptRecord(Struct, gc=False):
@@ -98,6 +112,8 @@ class AttemptRecord(Struct, gc=False):
     refund: Refund | None = None
     lesson: str | None = None
     remark: str | None = None
+    reason: str | None = None
+    version: str | None = None
 
 
 class HookKind(StrEnum):
@@ -116,6 +132,50 @@ class HookRecord(Struct):
     key: str | None = None
     ended: float | None = None
     failure: str | None = None
+
+
+class Claim(StrEnum):
+    """How an attempt found an output that it holds."""
+
+    CLEAN = "clean"  # Nothing was there, so whatever is there afterwards is the attempt's own.
+    PUBLISHED = "published"  # Only a success replaces it.
+    KEPT = "kept"  # It is left in place, whatever happens.
+    UNKNOWN = "unknown"  # The attempt was launched under format 1.
+
+
+Contents = Mapping[str, tuple[int, int]]  # Each file's size and time, by its path within an output. A file's own is "".
+
+
+class OutputRecord(Struct):
+    run_id: int
+    job_id: int
+    path: str
+    maker: int
+    claim: Claim | None = None
+    contents: Contents | None = None
+    overwritten: bool = False
+
+
+class KeptKind(StrEnum):
+    """What a file was when it was set aside, which decides whether it is ever deleted."""
+
+    OWN = "own"  # The job's last result in this run, as it made it. It goes once an attempt has succeeded.
+    PARTIAL = "partial"  # A failed attempt's. So does this.
+    EARLIER = "earlier"  # The job's result in another run. It goes only if the new one is the same.
+    OTHER = "other"
+    REMOVED = "removed"  # Its row has left the table. It is put back if the row returns.
+
+
+class KeptRecord(Struct):
+    run_id: int
+    job_id: int
+    attempt: int
+    path: str
+    place: str
+    kind: KeptKind
+    is_from_before: bool  # It was there before the attempt. Otherwise the attempt left it.
+    note: str | None = None
+    obsolete: bool = False
 
 
 Record = TypeVar("Record", bound=Struct)
@@ -181,6 +241,7 @@ RUNS = Table(
     source=_as_json(Source),
     state=_as_name(RunState),
     cancelled=_FLAG,
+    superseded=_FLAG,
     pools=_as_json(dict[str, Pool]),
     variables=_as_json(dict[str, int]),
 )
@@ -196,3 +257,5 @@ ATTEMPTS = Table(
     refund=_as_name(Refund),
 )
 HOOKS = Table("hooks", HookRecord, 1, kind=_as_name(HookKind))
+OUTPUTS = Table("outputs", OutputRecord, 2, claim=_as_name(Claim), contents=_as_json(Contents), overwritten=_FLAG)
+KEPT_FILES = Table("kept_files", KeptRecord, 2, kind=_as_name(KeptKind), is_from_before=_FLAG, obsolete=_FLAG)

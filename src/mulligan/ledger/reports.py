@@ -3,7 +3,8 @@
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from msgspec import Struct
@@ -14,6 +15,9 @@ from mulligan.ledger.records import AttemptRecord, JobRecord
 from mulligan.model.causes import Cause
 from mulligan.model.states import LIVE, JobState
 
+_MOST_REASONS = 20
+_MOST_ROWS_NAMED = 3
+_TOO_LARGE = "Ask for less, or add a step that has more."
 _NUMBERS = re.compile(r"[0-9][0-9_]*")
 
 
@@ -44,7 +48,7 @@ def failure_groups(book: Book) -> list[FailureGroup]:
 
 def failure_of(job: JobRecord, attempts: list[AttemptRecord]) -> FailureGroup:
     if job.note or not attempts:
-        return FailureGroup(Cause.CONFIG, None, job.note, None, "Ask for less, or add a step that has more.", [])
+        return FailureGroup(Cause.CONFIG, None, job.note, None, job.advice or _TOO_LARGE, [])
     last = attempts[-1]
     return FailureGroup(last.cause or Cause.UNKNOWN, last.fingerprint, last.evidence, last.decision, last.advice, [])
 
@@ -59,6 +63,27 @@ def totals(book: Book) -> Counter[JobState]:
 def describe_counts(counts: Counter[JobState]) -> str:
     order = sorted(JobState, key=lambda state: state is not JobState.SUCCEEDED)
     return ", ".join(f"{counts[state]:,} {state}" for state in order if counts[state]) or "no jobs"
+
+
+def describe_reasons(jobs: Iterable[JobRecord]) -> list[str]:
+    """Say why jobs are stale."""
+    return group_reasons((job.table_name, job.name, job.stale or "") for job in jobs)
+
+
+def group_reasons(jobs: Iterable[tuple[str | None, str, str]]) -> list[str]:
+    """Turn each job's table, name and reason into a line for each job or table."""
+    by_entry: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
+    for table, name, reason in jobs:
+        by_entry[table or name].append((name, reason))
+    lines: list[str] = []
+    for entry, rows in islice(by_entry.items(), _MOST_REASONS):
+        if len(rows) <= _MOST_ROWS_NAMED:
+            lines += (f"{name.removesuffix('/')}: {reason}" for name, reason in rows)
+        else:
+            lines.append(f"{len(rows):,} rows of {entry}, such as {rows[0][0]}: {rows[0][1]}")
+    if len(by_entry) > _MOST_REASONS:
+        lines.append(f"{len(by_entry) - _MOST_REASONS:,} more jobs and tables")
+    return lines
 
 
 def run_document(book: Book) -> dict[str, Any]:
@@ -78,7 +103,8 @@ def run_document(book: Book) -> dict[str, Any]:
 
 def job_documents(book: Book) -> Iterator[dict[str, Any]]:
     for job, attempts in book.jobs_with_attempts():
-        if not job.removed or job.state in LIVE:
+        is_empty_table = job.state is JobState.SUCCEEDED and job.name == f"{job.table_name}/"
+        if (not job.removed or job.state in LIVE) and not is_empty_table:
             yield job_document(book, job, attempts)
 
 
@@ -86,7 +112,7 @@ def job_document(book: Book, job: JobRecord, attempts: list[AttemptRecord]) -> d
     return {
         "name": job.name,
         "state": job.state,
-        "stale": job.stale is not None,
+        "stale": job.stale is not None and job.state is JobState.SUCCEEDED,
         "note": job.note or job.stale,
         "attempts": [_attempt_document(attempt, book.layout.log(job, attempt)) for attempt in attempts],
     }
@@ -111,6 +137,9 @@ def _attempt_document(attempt: AttemptRecord, log: str) -> dict[str, Any]:
         "cost": attempt.cost,
         "refund": attempt.refund,
         "lesson": attempt.lesson,
+        "remark": attempt.remark,
+        "reason": attempt.reason,
+        "version": attempt.version,
         "log": log,
     }
 

@@ -26,7 +26,14 @@ class Ledger:
     the directory to which its live attempts belong.
     """
 
-    def __init__(self, directory: str, in_memory: bool = False, is_new: bool = False, read_only: bool = False) -> None:
+    def __init__(
+        self,
+        directory: str,
+        in_memory: bool = False,
+        is_new: bool = False,
+        read_only: bool = False,
+        is_scratch: bool = False,
+    ) -> None:
         self.directory = os.path.realpath(directory)
         self.original = None if in_memory else origin.find_original(self.directory)
         if self.original:
@@ -35,7 +42,9 @@ class Ledger:
             refuse_if_linked(self.directory, self.original, _LEDGER)
         if not (in_memory or is_new):
             _refuse_if_emptied(self.directory)
-        self._database = Database(IN_MEMORY if in_memory else os.path.join(self.directory, _LEDGER))
+        self._database = Database(
+            IN_MEMORY if in_memory else os.path.join(self.directory, _LEDGER), is_scratch=is_scratch
+        )
         self.transaction = self._database.transaction
         if not (in_memory or read_only):
             try:
@@ -54,6 +63,11 @@ class Ledger:
                 f"Cannot keep state in {directory}: {error.strerror}. Choose another directory with --state."
             ) from error
         return cls(directory, is_new=is_new)
+
+    @classmethod
+    def scratch_copy(cls, directory: str) -> Self:
+        """Return a copy in memory, which is empty if there is no ledger yet."""
+        return cls(directory, in_memory=not cls.exists_in(directory), read_only=True, is_scratch=True)
 
     @staticmethod
     def exists_in(directory: str) -> bool:

@@ -27,6 +27,7 @@ class History(Struct, frozen=True):
     failures: tuple[Failure, ...] = ()
     longest_run: float = 0  # So it needs longer than that.
     was_cut_too_far: bool = False  # It was killed at less memory than it asked for.
+    uncharged: int = 0  # Attempts that started but spent no budget, since they were refunded or interrupted.
 
 
 class Placement(Struct, frozen=True):

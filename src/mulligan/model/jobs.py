@@ -1,6 +1,6 @@
 """The work that the user asked for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -83,10 +83,22 @@ class Entry(Struct, frozen=True):
     bundle: Bundle | None = None
     staging: Staging = NO_STAGING
     keeps_outputs: bool = False  # They are not set aside, since the job resumes them or updates them in place.
+    sources: tuple[str, ...] = ()  # Files, directories and globs that it reads in place. They are like `outputs`.
+    programs: tuple[str, ...] = ()  # The words of its command that may name a file that it runs, relative to `workdir`.
+    reruns: bool = True  # When it is stale.
 
     def variables(self, values: tuple[str, ...]) -> dict[str, str]:
         row = dict(zip(self.columns, values, strict=True))
         return row | {spelling: row[column] for spelling, column in self.spellings.items()}
+
+
+class Absence(Struct, frozen=True):
+    """Why rows that a table should have are not there, so that a placeholder keeps their place among the jobs."""
+
+    table: str
+    reason: str
+    is_error: bool = False  # The table cannot be read, or lacks a row that a job needs. Otherwise it is only empty.
+    is_allowed: bool = False  # By `allow_empty`.
 
 
 class Job(Struct, frozen=True, gc=False):
@@ -96,6 +108,7 @@ class Job(Struct, frozen=True, gc=False):
     values: tuple[str, ...] = ()  # One for each of the entry's columns.
     needs: tuple[str, ...] = ()  # Each is the name of a job or of a whole table, which is never expanded.
     after_any: tuple[str, ...] = ()
+    absence: Absence | None = None  # Set only for a placeholder, which never runs.
 
     @property
     def row(self) -> dict[str, str]:
@@ -110,6 +123,24 @@ class Job(Struct, frozen=True, gc=False):
         return self.entry.name if self.entry.columns else None
 
 
+class Rows(Struct, frozen=True):
+    """The contents of a table."""
+
+    columns: Mapping[str, str]  # Each variable, with its header as written.
+    key: int  # The position of the column that names the rows.
+    values: Sequence[tuple[str, ...]]
+
+
+class TableSource(Struct, frozen=True):
+    """A table that comes from a file or a glob, and so can change while the jobs file does not."""
+
+    path: str  # Absolute, but a glob's is as written.
+    rows: Rows | None  # None if it could not be read.
+    parents: tuple[str, ...] = ()  # The jobs and tables after which it is read again.
+    is_glob: bool = False
+    is_numbered: bool = False  # A dsub tasks file, whose first column mulligan makes up.
+
+
 class Plan(Struct, frozen=True):
     """Valid by construction: names are unique, every dependency exists, and there is no cycle."""
 
@@ -122,6 +153,9 @@ class Plan(Struct, frozen=True):
     warnings: tuple[str, ...] = ()
     deadline: Deadline | None = None
     max_cost: float | None = None
+    table_sources: Mapping[str, TableSource] = {}  # By table.
+    # Makes the plan again from the same jobs file, with its scripts and tables as they are now, or with the rows given.
+    expand: "Callable[[Mapping[str, Rows]], Plan] | None" = None
 
 
 class Source(Struct, frozen=True, omit_defaults=True):
@@ -143,6 +177,7 @@ class Source(Struct, frozen=True, omit_defaults=True):
     notify: str | None = None
     learn: bool = True
     bundle: bool = False
+    allow_empty: bool = False
     dsub: tuple[tuple[str, str], ...] = ()  # Each flag with one value, as typed. That of `tasks` is its range.
 
     def given(self, *flags: str) -> list[str]:

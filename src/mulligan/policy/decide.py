@@ -18,12 +18,21 @@ from mulligan.model.retry import Backoff
 from mulligan.model.text import plural
 from mulligan.model.units import DAY, format_duration
 from mulligan.policy import growth, ladder
-from mulligan.policy.spending import counted, current_wait, spent, tries_used, uses_a_try, waits_for_a_machine
+from mulligan.policy.spending import (
+    attempts_used,
+    counted,
+    current_wait,
+    spent,
+    tries_used,
+    uses_a_try,
+    waits_for_a_machine,
+)
 from mulligan.policy.terms import Terms
 
 Placer = Callable[[Terms, History, float], Placement | None]
 
 _LONGEST_WAIT_FOR_A_MACHINE = DAY
+_KILLED_BY_A_SIGNAL = 128  # A shell adds this to the signal's number.
 _NEVER_RETRIED = {
     Cause.CONFIG: "it cannot work until someone fixes this",
     Cause.CANCELLED: "it was cancelled",
@@ -85,8 +94,25 @@ def may_restart(terms: Terms, cause: Cause) -> bool:
     return terms.max_attempts > 1 and cause in terms.only and terms.allowances[cause].retries > 0
 
 
+def may_restart_for_free(terms: Terms, history: History) -> bool:
+    """Say whether another attempt may follow one that has just started and ended, and that spends no budget."""
+    return _cap_reached(terms, replace(history, uncharged=history.uncharged + 1)) is None
+
+
+def is_excused_by_progress(cause: Cause, exit_code: int | None) -> bool:
+    """Say whether a failure spends no budget if the checkpoint advanced.
+
+    Interruptions and shortages do not. A program's own failure does, since a bug can write to its checkpoint for ever.
+    """
+    if cause is Cause.UNKNOWN:
+        return exit_code is None or exit_code > _KILLED_BY_A_SIGNAL
+    return cause not in (Cause.ERROR, Cause.CONFIG)
+
+
 def would_go_on(terms: Terms, history: History, failed: Placement | None) -> bool:
     """For a job that gave up at `failed`, and has since had failures refunded. None says that that one was."""
+    if _cap_reached(terms, history):
+        return False
     if not history.failures:
         return True
     last = history.failures[-1]
@@ -122,9 +148,12 @@ def _refusal(terms: Terms, history: History, failure: Failure) -> str | None:
         return "it failed in the same way twice"
     if spent(history, budget) > allowance.retries:
         return _used_up(budget, allowance.retries) + _rebudgeted(failure, "; ")
-    if len(earlier) + 1 >= terms.max_attempts:
-        return f"it has had all of its {plural(len(earlier) + 1, 'attempt')}"
-    return None
+    return _cap_reached(terms, history)
+
+
+def _cap_reached(terms: Terms, history: History) -> str | None:
+    used = attempts_used(terms, history)
+    return f"it has had all of its {plural(used, 'attempt')}" if used >= terms.max_attempts else None
 
 
 def _used_up(budget: Cause, retries: float) -> str:
@@ -189,7 +218,7 @@ def _account(terms: Terms, history: History, placement: Placement, failed: Place
         parts.append(f"try {tries_used(terms, history, rung) + 1} of {rung.tries:g}")
     if not parts:
         cap = "" if terms.max_attempts == inf else f" of at most {terms.max_attempts:g}"
-        parts.append(f"attempt {len(counted(history)) + 1}{cap}")
+        parts.append(f"attempt {attempts_used(terms, history) + 1}{cap}")
     if failed.pool.spot and not rung.pool.spot and ladder.is_last_chance(terms, history):
         parts.append("the last chance, so not on spot")
     return ", ".join(parts) + _rebudgeted(failure, "; ")

@@ -6,7 +6,7 @@ from mulligan.model.causes import Cause
 from mulligan.model.decisions import History, Placement
 from mulligan.model.resources import Resources, format_amount
 from mulligan.model.units import MINUTE
-from mulligan.policy.spending import climbs, counted, spent, with_tries_left
+from mulligan.policy.spending import attempts_used, climbs, counted, spent, with_tries_left
 from mulligan.policy.terms import Rung, Terms
 
 _MARK_LASTS = 10 * MINUTE
@@ -44,7 +44,8 @@ def is_last_chance(terms: Terms, history: History) -> bool:
     if not failures or not climbs(terms, failures[-1]):
         return False
     budget = failures[-1].budget
-    return len(failures) + 1 >= terms.max_attempts or spent(history, budget) >= terms.allowances[budget].retries
+    is_last_attempt = attempts_used(terms, history) + 1 >= terms.max_attempts
+    return is_last_attempt or spent(history, budget) >= terms.allowances[budget].retries
 
 
 def fits(terms: Terms, rung: Rung, size: Resources) -> bool:

@@ -11,6 +11,11 @@ def counted(history: History) -> list[Failure]:
     return [failure for failure in history.failures if failure.started]
 
 
+def attempts_used(terms: Terms, history: History) -> int:
+    """Count the attempts that go towards `max_attempts`. A cap that the user wrote knows of no refunds."""
+    return len(counted(history)) + (history.uncharged if terms.has_hard_cap else 0)
+
+
 def spent(history: History, budget: Cause) -> int:
     return sum(failure.budget is budget and not failure.made_progress for failure in counted(history))
 

@@ -69,6 +69,7 @@ class Terms(Struct, frozen=True):
     climb_on: frozenset[Cause]
     only: frozenset[Cause]
     one_count: bool  # `retry: N`.
+    has_hard_cap: bool  # The user wrote `max_attempts` or `retry: N`, so it counts every attempt that started.
 
     @classmethod
     def of(cls, ladder: Ladder, retry: Retry, limits: Mapping[str, Resources] | None = None) -> "Terms":
@@ -80,6 +81,7 @@ class Terms(Struct, frozen=True):
             climb_on=_CLIMB_ON if retry.climb_on is None else retry.climb_on,
             only=frozenset(Cause) if retry.only is None else retry.only,
             one_count=retry.retries is not None,
+            has_hard_cap=retry.retries is not None or retry.max_attempts is not None,
         )
 
 

@@ -38,7 +38,7 @@ def play(workload: Workload, settings: Settings) -> Stage:
         plan = _plan(workload, settings, directory)
         book = ledger.add(RunRecord(0, plan.name, "", Source(".", "simulation"), None, RunState.RUNNING, EPOCH, EPOCH))
         with book.transaction():
-            records = sync(book, plan)
+            records = sync(book, plan).records
             for record, task in zip(records, workload.tasks, strict=True):
                 record.due = EPOCH + task.released
             book.save_jobs(records)

@@ -6,10 +6,10 @@ from itertools import chain
 from msgspec import Struct
 
 from mulligan.model.errors import InputError
-from mulligan.model.jobs import Job
+from mulligan.model.jobs import Job, TableSource
 from mulligan.model.template import fill
 from mulligan.model.text import did_you_mean
-from mulligan.spec import limits
+from mulligan.spec import limits, placeholders
 from mulligan.spec.nodes import Node
 from mulligan.spec.wording import quoted, refusal
 
@@ -63,16 +63,25 @@ class Graph:
             return
         raise refusal(problem, self._file, origin.line)
 
-    def check(self) -> None:
+    def check(self, table_sources: Mapping[str, TableSource]) -> None:
+        """Refuse a cycle or an unknown dependency. A row that its table may yet get is given a placeholder."""
         waiting = [job for job in self.jobs.values() if job.needs or job.after_any]
         for job in waiting:
             for name in chain(job.needs, job.after_any):
                 if name not in self.jobs and name not in self.tables:
-                    raise self._missing(job, name)
+                    self._add_missing_row(job, name, table_sources)
         finished: set[str] = set()
         for job in waiting:
             if job.name not in finished:
                 self._explore(job.name, finished)
+
+    def _add_missing_row(self, job: Job, name: str, table_sources: Mapping[str, TableSource]) -> None:
+        error = self._missing(job, name)
+        table = next((table for table in table_sources if name.startswith(f"{table}/")), None)
+        if table is None or not table_sources[table].parents:
+            raise error
+        sibling = self.jobs[self.tables[table][0]]
+        self.jobs[name] = placeholders.for_row(name, sibling, table_sources[table].parents, str(error))
 
     def _explore(self, start: str, finished: set[str]) -> None:
         path = {start: self._awaited_by(start)}
@@ -93,7 +102,7 @@ class Graph:
         return iter(job.needs + job.after_any if job else self.tables[name])
 
     def _error(self, job: Job, dependency: str, message: str) -> InputError:
-        origin = self._origins[job.entry.name]
+        origin = self._origins[job.absence.table if job.absence else job.entry.name]
         lines = (line for template, line in origin.dependencies if dependency in (template, fill(template, job.row)))
         return refusal(message, self._file, next(lines, origin.line))
 

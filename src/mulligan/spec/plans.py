@@ -1,13 +1,15 @@
 """A jobs file, or a command with its flags, as a plan."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from itertools import islice
 
 from msgspec.structs import replace
 
-from mulligan.model.jobs import Bundle, Entry, Hook, Job, Plan, Script, Source
+from mulligan.model.errors import InputError
+from mulligan.model.jobs import Absence, Bundle, Entry, Hook, Job, Plan, Rows, Script, Source, TableSource
 from mulligan.model.pools import BackendSchema, Ladder
 from mulligan.model.transfers import Staging
-from mulligan.spec import limits
+from mulligan.spec import limits, placeholders
 from mulligan.spec.bundles import with_bundle
 from mulligan.spec.files import Folder
 from mulligan.spec.flags import BATCH
@@ -17,13 +19,14 @@ from mulligan.spec.nodes import Node
 from mulligan.spec.packing import unpacked
 from mulligan.spec.pitfalls import pitfalls
 from mulligan.spec.pools import Pools
+from mulligan.spec.programs import programs_in
 from mulligan.spec.references import Checker, Role, Use, names_used, uses_in
 from mulligan.spec.retries import with_flags
 from mulligan.spec.rows import row_jobs, single_job
 from mulligan.spec.settings import UNSET, Settings, SettingsReader, read_hook
 from mulligan.spec.sources import read_source
 from mulligan.spec.staging import StagingCheck, read_staging
-from mulligan.spec.tables import Table, read_table
+from mulligan.spec.tables import Table, read_table, table_source
 from mulligan.spec.tables.columns import spellings
 from mulligan.spec.wording import listed, quoted
 
@@ -31,20 +34,33 @@ _MOST_WARNINGS = 20
 
 
 def load_plan(source: Source, backends: Mapping[str, BackendSchema]) -> Plan:
-    """Raises InputError, with the file and line, for anything that is wrong."""
+    """Read a source as a plan. Anything that is wrong raises InputError, with the file and line.
+
+    The exception is a table that other jobs may yet write. If it cannot be read, a placeholder says why.
+    """
     warnings: list[str] = []
     folder, top = read_source(source, warnings)
-    return _Planner(source, folder, Pools(top.get("pools"), backends, source.backend), warnings).plan(top)
+    pools = Pools(top.get("pools"), backends, source.backend)
+
+    def expand(given_rows: Mapping[str, Rows]) -> Plan:
+        return replace(_Planner(source, folder, pools, given_rows, list(warnings)).plan(top), expand=expand)
+
+    return expand({})
 
 
 class _Planner:
-    def __init__(self, source: Source, folder: Folder, pools: Pools, warnings: list[str]) -> None:
+    def __init__(
+        self, source: Source, folder: Folder, pools: Pools, given_rows: Mapping[str, Rows], warnings: list[str]
+    ) -> None:
         self._source = source
         self._folder = folder
         self._pools = pools
+        self._given_rows = given_rows
         self._warnings = warnings
         self._reader = SettingsReader(pools, folder)
         self._graph = Graph(source.file)
+        self._table_sources: dict[str, TableSource] = {}
+        self._names: Collection[str] = ()
 
     def plan(self, top: dict[str, Node]) -> Plan:
         name, notify = self._source.name or top["name"].filled(), self._notify(top)
@@ -53,12 +69,22 @@ class _Planner:
         defaults = self._defaults(top)
         if "learn" in top and "learn" not in defaults.written:
             defaults = replace(defaults, learn=read_learn(top["learn"]))
-        for node in _drained(top):
+        self._names = top["jobs"].mapping().keys()
+        for node in map(unpacked, top["jobs"].mapping().values()):
             self._add(node, self._reader.read(node, defaults))
-        self._graph.check()
-        jobs, tables = list(self._graph.jobs.values()), frozenset(self._graph.tables)
-        warnings = _distinct(self._warnings)
-        return Plan(name, self._folder.path, self._pools.by_name, jobs, tables, notify, warnings, deadline, max_cost)
+        self._graph.check(self._table_sources)
+        return Plan(
+            name=name,
+            directory=self._folder.path,
+            pools=self._pools.by_name,
+            jobs=list(self._graph.jobs.values()),
+            tables=frozenset(self._graph.tables),
+            notify=notify,
+            warnings=_distinct(self._warnings),
+            deadline=deadline,
+            max_cost=max_cost,
+            table_sources=self._table_sources,
+        )
 
     def _max_cost(self, node: Node) -> float:
         if not any(pool.price for pool in self._pools.by_name.values()):
@@ -84,18 +110,53 @@ class _Planner:
 
     def _add(self, node: Node, settings: Settings) -> None:
         entry = self._bundled(self._entry(node, settings), settings.bundle, node)
+        origin = Origin.of(node, settings.written)
+        written = settings.tasks or settings.each
+        if written is None:
+            self._graph.add(node.key, origin, self._checked_jobs(node, entry, settings), is_table=False)
+            return
+        parents = placeholders.parents_of(node.key, settings, self._names)
+        found_in = self._table_source(settings)
+        if found_in:
+            self._table_sources[node.key] = replace(found_in, parents=parents)
+        may_be_empty = settings.allow_empty or self._source.allow_empty
+        absence = Absence(node.key, placeholders.describe_emptiness(written), is_allowed=may_be_empty)
+        try:
+            jobs = list(islice(self._checked_jobs(node, entry, settings), limits.JOBS + 1))
+        except InputError as error:
+            if not (found_in and parents):
+                raise
+            jobs = []
+            absence = Absence(node.key, str(error), is_error=True)
+        self._graph.add(node.key, origin, jobs or [placeholders.for_table(entry, settings, parents, absence)], True)
+
+    def _checked_jobs(self, node: Node, entry: Entry, settings: Settings) -> Iterator[Job]:
         uses = self._uses(settings)
         if settings.tasks:
             entry, table = self._with_tasks(entry, settings, settings.tasks)
         else:
             table = self._table(node, settings, uses)
+        if table and node.key in self._table_sources:
+            rows = Rows(table.columns, table.key, table.rows)
+            self._table_sources[node.key] = replace(self._table_sources[node.key], rows=rows)
         files = entry.staging.variables("") if entry.staging else ()
         Checker(uses, table.columns if table else {}, settings.env, self._warnings, files).check()
         self._warnings += pitfalls(settings, uses, self._source.resources)
         jobs = self._jobs(node, entry, settings, table)
         if entry.staging or entry.outputs:
             jobs = StagingCheck(entry, self._pools.backends, node).checked(jobs, table)
-        self._graph.add(node.key, Origin.of(node, settings.written), jobs, is_table=table is not None)
+        return jobs
+
+    def _table_source(self, settings: Settings) -> TableSource | None:
+        if settings.tasks and settings.tasks.items():
+            return TableSource(self._folder.locate(settings.tasks.items()[0].text()), None, is_numbered=True)
+        return table_source(settings.each, self._folder) if settings.each else None
+
+    def _given_table(self, name: str, written: Node) -> Table | None:
+        rows = self._given_rows.get(name) if name in self._table_sources else None
+        if rows is None:
+            return None
+        return Table(written.file, rows.columns, rows.key, rows.values, [written.line] * len(rows.values))
 
     def _uses(self, settings: Settings) -> list[Use]:
         """Those to check. What dsub would run as it stands is never refused."""
@@ -115,7 +176,7 @@ class _Planner:
             written = Node({"labels": Node(labels, "labels", tasks.table.file, 1)}, BATCH)
             backends[BATCH] = {**batch, **self._pools.job_settings(written)}
         staging = replace(own, inputs=own.inputs + tasks.staging.inputs, outputs=own.outputs + tasks.staging.outputs)
-        return replace(entry, staging=staging, settings=backends), tasks.table
+        return replace(entry, staging=staging, settings=backends), self._given_table(entry.name, node) or tasks.table
 
     def _staging(self, settings: Settings) -> Staging:
         staging = read_staging(settings.written, settings.env)
@@ -130,7 +191,7 @@ class _Planner:
 
     def _table(self, node: Node, settings: Settings, uses: list[Use]) -> Table | None:
         if settings.each is not None:
-            return read_table(
+            return self._given_table(node.key, settings.each) or read_table(
                 settings.each,
                 settings.key,
                 names_used(uses) | self._names_in_script(settings),
@@ -162,11 +223,13 @@ class _Planner:
                 Node(image, "--image") if self._source.image else settings.written["image"], ladder, self._warnings
             )
         self._require_a_shared_disk(settings, ladder)
+        retry = with_flags(settings.retry, self._source)
+        runs_once = retry.retries == 0 or retry.max_attempts == 1 or self._source.is_single_command
         return Entry(
             name=name,
             command=settings.command or (),
             ladder=ladder,
-            retry=with_flags(settings.retry, self._source),
+            retry=retry,
             rules=settings.rules,
             env=settings.env,
             workdir=settings.workdir,
@@ -181,6 +244,9 @@ class _Planner:
             warning=settings.warning,
             staging=self._staging(settings),
             keeps_outputs=settings.keep_outputs,
+            sources=settings.sources,
+            programs=programs_in(settings.command),
+            reruns=not runs_once if settings.rerun is None else settings.rerun,
         )
 
     def _bundled(self, entry: Entry, bundle: Bundle | None, node: Node) -> Entry:
@@ -196,13 +262,6 @@ class _Planner:
                 if not self._pools.backends[step.pool.backend].shares_a_disk:
                     message = f"the {step.pool.backend} backend cannot {need}. Remove {quoted(key)}, or that pool."
                     raise settings.written[key].error(message)
-
-
-def _drained(top: dict[str, Node]) -> Iterator[Node]:
-    """Each job's nodes are freed once it is read, so that the tree and the plan are never both held whole."""
-    nodes = list(reversed(top.pop("jobs").mapping().values()))
-    while nodes:
-        yield unpacked(nodes.pop())
 
 
 def _weight(node: Node) -> int:

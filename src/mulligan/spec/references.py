@@ -36,7 +36,7 @@ class Use(Struct, frozen=True):
 
 
 _ROLES = {
-    **dict.fromkeys(["workdir", "inputs", "outputs", "image"], Role.PATH),
+    **dict.fromkeys(["workdir", "inputs", "outputs", "sources", "image"], Role.PATH),
     **dict.fromkeys(["needs", "after_any", "resources"], Role.ROW),
     "env": Role.ARGUMENT,
 }

@@ -14,6 +14,7 @@ from mulligan.model.pools import Ladder
 from mulligan.model.resources import DIMENSIONS, NOTHING, Resources
 from mulligan.model.retry import Retry, Rule
 from mulligan.model.template import placeholders
+from mulligan.model.transfers import is_url
 from mulligan.model.units import parse_duration
 from mulligan.spec import limits
 from mulligan.spec.bundles import read_bundle
@@ -39,6 +40,7 @@ _ADVICE = {
     **dict.fromkeys(["foreach", "matrix", "table"], ' Did you mean "each"?'),
     **dict.fromkeys(DIMENSIONS, ' It goes under "resources".'),
     "timeout": " Write `resources: {time: 30m}`.",
+    "source": ' Did you mean "sources"?',
     "environment": ' Did you mean "env"?',
     "retries": ' Did you mean "retry"?',
     "backend": ' It goes in a pool, under "pools".',
@@ -76,6 +78,9 @@ class Settings(Struct, frozen=True):
     warning: TimeWarning | None = None
     bundle: Bundle | None = None
     keep_outputs: bool = False
+    sources: tuple[str, ...] = ()
+    rerun: bool | None = None
+    allow_empty: bool = False
 
 
 UNSET = Settings()
@@ -104,6 +109,9 @@ class SettingsReader:
             "workdir": Node.filled,
             "outputs": checked_outputs,
             "keep_outputs": Node.boolean,
+            "sources": _sources,
+            "rerun": Node.boolean,
+            "allow_empty": Node.boolean,
             "image": Node.filled,
             "cleanup": read_hook,
             "on_give_up": read_hook,
@@ -202,6 +210,13 @@ def read_hook(node: Node) -> Hook:
 
 def _texts(node: Node) -> tuple[str, ...]:
     return tuple(dict.fromkeys(item.filled() for item in node.items()))
+
+
+def _sources(node: Node) -> tuple[str, ...]:
+    for item in node.items():
+        if is_url(item.filled()):
+            raise item.error('"sources" are files that are read in place. A URL goes under "inputs".')
+    return _texts(node)
 
 
 def _env(node: Node) -> dict[str, str]:

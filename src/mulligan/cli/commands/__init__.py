@@ -18,12 +18,13 @@ if TYPE_CHECKING:
 _BAD_INPUT, _BUSY = 2, 3
 _COMMANDS = {
     "run": "Run a jobs file, a table or one command.",
-    "check": "Validate, and show the jobs, ladders and worst case.",
+    "check": "Validate, and show what would run now and why.",
     "status": "Show how a run stands.",
     "runs": "List the runs.",
     "why": "Explain each attempt: its evidence, cause and decision.",
     "logs": "Print an attempt's output.",
     "retry": "Give jobs that gave up fresh budgets, and go on.",
+    "accept": "Take the present results as good, stale or made by hand.",
     "cancel": "Stop jobs, or the whole run.",
     "diagnose": "Say why a log, or any cluster's job, shows a failure.",
     "report": "Write a run's story as one HTML page.",

@@ -9,10 +9,11 @@ from mulligan.cli.completing import job_names
 from mulligan.cli.driving import Style, drive_jobs
 from mulligan.cli.finding import choose_run_to_retry, open_ledger, require_nearby, select_jobs
 from mulligan.cli.hints import Hints, flags_of
-from mulligan.cli.single.driving import _environment_digest, drive_command
+from mulligan.cli.single.driving import drive_command
 from mulligan.cli.single.stdin import earlier_input
 from mulligan.cli.views import status
-from mulligan.engine import orders, runs, snapshots
+from mulligan.engine import orders, runs, snapshots, tables
+from mulligan.engine.variables import Variables, environment_digest
 from mulligan.ledger.book import Book
 from mulligan.ledger.lease import is_driven, suspended_controller
 from mulligan.ledger.records import JobRecord
@@ -71,18 +72,22 @@ def retry(
         source = source_of(run, ledger.directory)
         if not (run_name or jobs):
             require_nearby(ledger, [run], "retry", state)
-        plan = runs.plan_from(source)
+        plan = tables.resolve(book, runs.plan_from(source))
+        if not is_driven(book, run):  # A live controller launches with its own variables.
+            runs.require_variables(book, Variables(plan))
         given = earlier_input(book) if source.is_single_command else None
         if given and run_name != f"id:{run.id}":
             _require_the_same_environment(book)
         archives = snapshots.take(book, plan)
         with book.transaction():
+            if not jobs:
+                snapshots.shelf_of(book).pin(archives)  # First, since a job may be stale only in the new one.
             names = [job.name for job in _choose(book, plan, jobs, force) if _has_cause(book, job, causes)]
             granted = orders.retry(book, plan, names, Resources(memory=memory, time=time), pool, force)
-            snapshots.shelf_of(book).pin(archives if granted else {})
+            snapshots.shelf_of(book).pin(archives)
         snapshots.complete(book, plan)
         terminal.say(_announcement(book, granted, causes, force))
-        if granted and archives:
+        if archives:
             terminal.say("Attempts from now on get a new snapshot of the code.")
         if source.file and (flags := flags_of(replace(source, name=None))):
             terminal.say(f"These flags of its last `run` still override the file: {shlex.join(flags)}")
@@ -105,7 +110,7 @@ def retry(
 
 def _require_the_same_environment(book: Book) -> None:
     """Refuse to rerun `SAMPLE=a ./tool` without its `SAMPLE`. Only a digest of the variables was recorded."""
-    if f"{_environment_digest():x}" not in book.run().identity.split():
+    if f"{environment_digest():x}" not in book.run().identity.split():
         raise InputError(
             f'"{book.name}" was started with other environment variables than are set now. '
             f"Run its command line again, or use the present ones with: {book.command('retry')}"

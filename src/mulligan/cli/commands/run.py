@@ -4,13 +4,13 @@ import click
 
 from mulligan.backends.local.starting import dismiss_the_spare
 from mulligan.cli import options
-from mulligan.cli.driving import Style, drive_jobs, settle
+from mulligan.cli.driving import Style, drive_earlier, drive_jobs, settle
 from mulligan.cli.finding import state_for
 from mulligan.cli.terminal import say
 from mulligan.engine import runs
 from mulligan.ledger.store import Ledger
 from mulligan.model.errors import InputError
-from mulligan.model.states import RunState
+from mulligan.model.states import GAVE_UP, RunState
 
 
 @click.command(cls=options.TakesCommand)
@@ -24,8 +24,8 @@ def run(
 ) -> None:
     """Run a jobs file, a table or one command.
 
-    Running the same file, or the same table and command, again continues its run. An sbatch script that has
-    finished is submitted again, unless --once or --name is given.
+    Running the same file, or the same table and command, again continues its run, and runs what is stale again.
+    An sbatch script that has finished is submitted again, unless --once or --name is given.
 
     \b
     Examples:
@@ -53,9 +53,11 @@ def run(
         if last and last.state is RunState.RUNNING:
             settle(ledger.book(last), plan)
         book, lease = runs.take_run(ledger, source, plan, readings, slots, fresh, say, once)
+        if once:
+            drive_earlier(ledger, book, quiet)
         ended_before = book.run().ended
         status = drive_jobs(ledger, book, lease, plan, style)
         if ended_before and ended_before == book.run().ended and not quiet and status >= 0:
-            way_on = "`mulligan retry` runs what gave up, and --fresh" if status else "--fresh"
+            way_on = "`mulligan retry` runs what gave up, and --fresh" if any(book.jobs_in(GAVE_UP)) else "--fresh"
             say("", f'"{plan.name}" had already finished, so nothing was run. {way_on} starts a new run.')
     raise SystemExit(status)

@@ -4,7 +4,7 @@ import click
 from msgspec.structs import asdict, replace
 
 from mulligan.cli import options, terminal
-from mulligan.cli.finding import open_run
+from mulligan.cli.finding import view_run
 from mulligan.model.errors import InputError
 from mulligan.model.text import did_you_mean, plural
 from mulligan.model.units import format_duration
@@ -79,7 +79,7 @@ def _recorded(what: str | None, run_name: str | None, state: str | None) -> tupl
     if what and not what.endswith((".yaml", ".yml", ".json", ".sbatch")):
         name, workload = what, read_trace(what, warnings)
     else:
-        with open_run(state, run_name or what) as (_, book):
+        with view_run(state, run_name or what) as (_, book):
             name, workload = book.name, read_run(book, warnings)
     for warning in warnings:
         terminal.say(warning)

@@ -31,7 +31,7 @@ def run_command(ledger: Ledger, source: Source, plan: Plan, style: Style, fresh:
     given = own_input(ledger.directory, is_local=source.backend in (None, "local"))
     program = f"{_PROGRAM}{program_digest(plan.jobs[0].entry.command, plan.directory):x}"
     # An orphan from before ledger format 2 has the second digest.
-    environments = [_environment_digest(), environment_digest(masks_secrets=False)]
+    environments = [environment_digest(), environment_digest(masks_secrets=False)]
     circumstances = [f" {environment:x} {given.identity}." for environment in environments]
     orphans = [] if fresh else runs.orphans(ledger, source, plan.name)
     others = []
@@ -87,7 +87,9 @@ def drive_command(ledger: Ledger, book: Book, lease: Lease, plan: Plan, given: I
     if last and last.ended:
         relay.finish(job, last)
     relay.discard_output(job, book.attempts(job))
-    if job.state is JobState.SUCCEEDED:
+    if job.state is JobState.SUCCEEDED and job.stale:
+        relay.say(f"it exited 0, but its result cannot be trusted, since {job.stale} while it ran. Run it again.")
+    elif job.state is JobState.SUCCEEDED:
         discard_spool(book)
     elif job.state is JobState.FAILED and last and last.advice:
         relay.remark(last.advice)
@@ -118,12 +120,7 @@ def _adopt(book: Book, source: Source, plan: Plan, given: Input, style: Style) -
     return None
 
 
-def _environment_digest() -> int:
-    """`SAMPLE=a ./tool` and `SAMPLE=b ./tool` are different work, even if nothing shows that the tool reads it."""
-    return environment_digest()
-
-
 def _exit_status(job: JobRecord, last: AttemptRecord | None) -> int:
     if job.state not in RETRIABLE:
-        return 0
+        return int(job.stale is not None)
     return (last and last.exit_code) or 1

@@ -3,14 +3,14 @@
 import sys
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from mulligan.cli import terminal
 from mulligan.engine.graph import Node
 from mulligan.engine.observer import Observer
 from mulligan.ledger.records import AttemptRecord, JobRecord
-from mulligan.ledger.reports import describe_counts
+from mulligan.ledger.reports import describe_counts, describe_reasons
 from mulligan.model.states import JobState
 from mulligan.model.units import format_duration
 
@@ -37,6 +37,10 @@ class Lines(Observer):
         elif self._lists_successes or attempt.number > 1:
             took = format_duration((attempt.ended or 0) - (attempt.started or 0))
             self.say(f"{job.name} succeeded in {took}" + (f", on attempt {attempt.number}" * (attempt.number > 1)))
+
+    def restarted(self, jobs: Sequence[JobRecord]) -> None:
+        for line in describe_reasons(jobs):
+            self.say(f"Running again {line}")
 
     def say(self, message: str) -> None:
         self._print(f"{time.strftime('%H:%M:%S')} {message}")

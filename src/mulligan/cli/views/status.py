@@ -55,6 +55,8 @@ def circumstances(job: JobRecord, last: AttemptRecord | None) -> str:
 
 def _row(book: Book, name: str, counts: Counter[JobState]) -> list[str]:
     job = book.job(name)
+    if (placeholder := book.job(f"{name}/")) and not placeholder.removed and counts.total() == 1:
+        return [f"{name}/*", f"{placeholder.state:9}  it has no rows yet"]
     if job is None or job.table_name or (job.removed and job.state not in LIVE):
         return [f"{name}/*", describe_counts(counts)]
     return [name, f"{job.state:9}  {circumstances(job, book.attempts(job)[-1] if job.attempts else None)}"]

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 
 from mulligan.cli import terminal
+from mulligan.cli.views import kept
 from mulligan.cli.views.status import circumstances
 from mulligan.ledger.book import Book
 from mulligan.ledger.records import AttemptRecord, JobRecord
@@ -45,6 +46,8 @@ def _rows(job: JobRecord, attempt: AttemptRecord, shows_limits: bool) -> Iterato
         took += f" of {format_duration(size.time)}"
     memory = format_size(size.memory) if size.memory else ""
     yield [str(attempt.number), attempt.pool, attempt.node or "", memory, took, *_outcome(attempt)]
+    if attempt.reason:
+        yield [*[""] * 6, f"(run again, since {attempt.reason})"]
     if attempt.lesson:
         yield [*[""] * 6, f"(launched {attempt.lesson})"]
     if attempt.remark:
@@ -74,6 +77,9 @@ def _lessons(book: Book, job: JobRecord, attempts: list[AttemptRecord]) -> Itera
         yield attempts[-1].advice
     if job.stale:
         yield f"It is stale: {job.stale}."
+    if files := kept.on_disk(book, job):
+        yield "Set aside:"
+        yield from (f"  {line}" for line in kept.describe(files))
     if job.removed:
         yield "It is no longer in the jobs file."
     if hooks := book.failed_hooks(job):

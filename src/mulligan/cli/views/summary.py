@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from mulligan.cli import terminal
 from mulligan.cli.hints import Hints
 from mulligan.cli.terminal import columns, some
+from mulligan.cli.views import kept
 from mulligan.ledger import reports
 from mulligan.ledger.book import Book
 from mulligan.ledger.lease import is_driven
+from mulligan.ledger.records import KeptKind
 from mulligan.ledger.reports import FailureGroup
 from mulligan.model.states import LIVE, JobState, RunState
 from mulligan.model.text import plural
@@ -56,13 +58,20 @@ def _remarks(book: Book) -> Iterator[str]:
     if notice := book.run().notice:
         yield notice
     for table, note, count in book.held_counts():
-        yield f"Held: {plural(count, 'row') + f' of {table}' if table else plural(count, 'job')}, since {note}"
+        if table and (placeholder := book.job(f"{table}/")) and not placeholder.removed:
+            yield f"{table} has no rows, so whatever depends on it waits: {note}"
+        else:
+            yield f"Held: {plural(count, 'row') + f' of {table}' if table else plural(count, 'job')}, since {note}"
     if by_cause := book.failed_attempts_by_cause():
         yield "Failures along the way: " + ", ".join(f"{count:,} {cause}" for cause, count in by_cause.items())
     if stale := list(book.stale_jobs()):
-        yield f"Stale, and not run again: {some([job.name for job in stale])} ({stale[0].name}: {stale[0].stale})"
+        yield "Stale, and not run again:"
+        yield from (f"  {line}" for line in reports.describe_reasons(stale))
     if gone := [job.name for job in book.removed_unfinished_jobs()]:
         yield f"Tried without success, and no longer in the file or table: {some(gone)}"
+    if files := [it for it in kept.on_disk(book) if it.kind not in (KeptKind.OWN, KeptKind.PARTIAL)]:
+        yield f"Kept {plural(len(files), 'file or directory', 'files or directories')}, yours to delete:"
+        yield from (f"  {line}" for line in kept.describe(files))
     if hooks := book.failed_hooks():
         last = hooks[-1]
         yield f"{plural(len(hooks), 'hook')} failed. The last was {last.kind} ({last.failure}):"
@@ -84,6 +93,7 @@ def _next_steps(
         )
     if any(book.stale_jobs()):
         yield "Run what is stale:", hints.command("retry --force")
+        yield "Or take it as it is:", hints.command("accept")
     if run.state is RunState.RUNNING and not is_driven(book, run):
         is_running_on = any(counts[state] for state in LIVE)
         yield "Collect results and continue:" if is_running_on else "Continue:", hints.run_again()

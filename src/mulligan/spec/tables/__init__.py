@@ -1,6 +1,6 @@
 """Whatever `each:` names, as rows of text. docs/tables.md states the rules."""
 
-from mulligan.spec.tables.sources import read_table, table_stem
+from mulligan.spec.tables.sources import read_table, table_source, table_stem
 from mulligan.spec.tables.table import Table
 
-__all__ = ["Table", "read_table", "table_stem"]
+__all__ = ["Table", "read_table", "table_source", "table_stem"]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from itertools import islice
 
+from mulligan.model.jobs import TableSource
 from mulligan.spec import limits
 from mulligan.spec.files import Folder, at_home, decode
 from mulligan.spec.nodes import Node
@@ -18,10 +19,16 @@ _FORMS = 'a table\'s file, a list, a range such as 1..10, or a glob such as "dat
 
 def read_table(each: Node, key: Node | None, used: frozenset[str], folder: Folder, warnings: list[str]) -> Table:
     """`used` has the names that the job expects, which help to find a file's header."""
-    table = tabulate(_grid(each, key, used, folder, warnings), key)
-    if not table.rows:
-        warnings.append(each.warning(f"{quoted(each.value) if isinstance(each.value, str) else '[]'} gives no jobs."))
-    return table
+    return tabulate(_grid(each, key, used, folder, warnings), key)
+
+
+def table_source(each: Node, folder: Folder) -> TableSource | None:
+    """Say where a table's rows come from, or return None if the jobs file itself has them."""
+    if not isinstance(each.value, str) or re.fullmatch(_RANGE, each.filled()):
+        return None
+    if _is_glob(each.value, folder):
+        return TableSource(at_home(each.value), None, is_glob=True)
+    return TableSource(folder.locate(_without_sheet(each.value)[0]), None)
 
 
 def table_stem(each: str, folder: Folder) -> str | None:

@@ -1,0 +1,65 @@
+import os
+from contextlib import suppress
+
+import click
+
+from mulligan.cli import options, terminal
+from mulligan.cli.completing import job_names
+from mulligan.cli.driving import settle
+from mulligan.cli.finding import choose_run, open_ledger, require_nearby, select_jobs, state_for
+from mulligan.cli.hints import Hints
+from mulligan.engine import accepting, orders, runs, snapshots
+from mulligan.ledger.lease import is_driven
+from mulligan.ledger.sources import path_of, source_of
+from mulligan.ledger.store import Ledger
+from mulligan.model.errors import BusyError
+from mulligan.model.jobs import Source
+from mulligan.model.states import RunState
+from mulligan.model.text import plural
+
+
+@click.command()
+@click.argument("jobs", nargs=-1, metavar="[JOB]...", shell_complete=job_names)
+@options.which_run
+def accept(jobs: tuple[str, ...], run_name: str | None, state: str | None) -> None:
+    """Take the present results as good, whether they are stale or were made by hand.
+
+    JOB is a job, a table or a glob. The default is every job that is stale, or that has not succeeded although its
+    outputs are all there. Nothing is launched. To accept results from before the first run, name the file with --run.
+
+    \b
+    Examples:
+      mulligan accept
+      mulligan accept align
+      mulligan accept --run jobs.yaml
+    """
+    if run_name and os.path.isfile(run_name):
+        _start_if_never_run(Source(os.getcwd(), run_name), state)
+    with open_ledger(state, run_name) as ledger:
+        run = choose_run(ledger, run_name)
+        if not (run_name or jobs):
+            require_nearby(ledger, [run], "accept", state)
+        book = ledger.book(run)
+        plan = runs.plan_of(book)
+        archives = snapshots.take(book, plan)
+        with book.transaction():
+            snapshots.shelf_of(book).pin(archives)
+            orders.catch_up(book, plan)
+            names = {job.name for job in select_jobs(book, jobs)} if jobs else None
+            accepted = [job.name for job in accepting.accept(book, plan, names)]
+        if not is_driven(book, book.run()):
+            with suppress(BusyError):
+                settle(book, plan)
+        if accepted:
+            terminal.show(f'Accepted {plural(len(accepted), "job")} of "{book.name}": {terminal.some(accepted)}')
+        else:
+            terminal.show(f'Nothing to accept in "{book.name}": no job is stale, or has outputs that it did not make.')
+        if book.run().state is not RunState.SUCCEEDED and not is_driven(book, book.run()):
+            terminal.say(f"To run the rest: {Hints(ledger, book).run_again()}")
+
+
+def _start_if_never_run(source: Source, state: str | None) -> None:
+    plan = runs.plan_from(source)
+    with Ledger.create(state_for(source, state)) as ledger:
+        if all(path_of(source_of(run, ledger.directory)) != path_of(source) for run in ledger.runs()):
+            runs.start_run(ledger, source, plan, None)[1].close()

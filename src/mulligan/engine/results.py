@@ -1,0 +1,198 @@
+"""Keeping a run's results whole and current: what is done about a job's files as its attempts come and go.
+
+`staleness` says what must run again, `versions` what each attempt ran, `outputs` moves files, and `conflicts` refuses
+the outputs that cannot be moved.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+
+from msgspec import Struct
+
+from mulligan.backends.registry import backend_class
+from mulligan.engine import tables
+from mulligan.engine.conflicts import Conflicts
+from mulligan.engine.files import changed_at
+from mulligan.engine.graph import Node
+from mulligan.engine.outputs import Outputs
+from mulligan.engine.paths import JobPaths, Output
+from mulligan.engine.staging import kept_files
+from mulligan.engine.staleness import LOOPING, Occasion, Staleness
+from mulligan.engine.sync import sync
+from mulligan.engine.versions import Versions
+from mulligan.ledger.book import Book
+from mulligan.ledger.records import AttemptRecord, JobRecord
+from mulligan.model.jobs import Job, Plan
+from mulligan.model.pools import Pool
+from mulligan.model.states import LIVE, JobState
+from mulligan.model.text import printable
+
+_UNKNOWN_VALUE = "\0"  # No path has it.
+
+
+class Obstacle(Struct, frozen=True):
+    """Why a job's outputs cannot be cleared now."""
+
+    reason: str
+    holder: int | None = None  # The run whose attempt holds one. Without it, waiting would not help.
+
+
+class Results:
+    def __init__(self, book: Book, plan: Plan, outputs: Outputs, occasion: Occasion, is_dry_run: bool = False) -> None:
+        """Bring the ledger into line with the plan and with the disk."""
+        self._book = book
+        self._plan = plan
+        self._outputs = outputs
+        synced = sync(book, plan)
+        self._removed = synced.removed
+        self.nodes = [Node(record, job) for job, record in zip(plan.jobs, synced.records, strict=True)]
+        self.paths = JobPaths(plan, book.name)
+        self.versions = Versions(book, plan, self.paths, synced.records, uses_snapshots=not is_dry_run)
+        self._conflicts = Conflicts(book, plan, self.paths, outputs)
+        self._generated: dict[str, bool] = {}
+        if not is_dry_run:
+            outputs.restore(book.files.kept_of_returned_rows())
+        findings = Staleness(book, plan, self.nodes, self.paths, self.versions, occasion).find(outputs, synced.digests)
+        book.save_jobs(findings.changed.values())
+        self.restarted = findings.restarted
+
+    def refuse_conflicts(self, is_starting: bool) -> None:
+        """Raise InputError for a job that is to run, and whose outputs cannot be set aside.
+
+        Once the run is under way, what is on the disk fails only the job that it concerns.
+        """
+        to_run = ((node.job, node.record) for node in self.nodes if node.job and node.record.state is JobState.WAITING)
+        self._conflicts.refuse_any(to_run, looks_at_the_disk=is_starting)
+
+    def warnings(self) -> Iterator[str]:
+        """Point out sources that match nothing, since a misspelt one would never make its job stale."""
+        new = {
+            it.job.entry.name: it.job for it in self.nodes if it.job and it.job.entry.sources and not it.record.attempts
+        }
+        for job in new.values():
+            for path in () if job.needs or job.after_any else self.versions.unmatched(job):
+                yield printable(
+                    f'"{job.name}" reads "{self.paths.shown(path)}", which matches no file. Check its name.'
+                )
+
+    def obstacle(self, node: Node, pool: Pool) -> Obstacle | None:
+        assert node.job
+        job = node.job
+        outputs = self.paths.outputs(job)
+        if not (outputs and _shares_a_disk(pool.backend)):
+            return None
+        for output in outputs:
+            if not output.is_merged and (rival := self._book.files.rival_claim(output.path)):
+                return Obstacle(printable(self._describe_holder(rival.run_id, rival.job_id, output)), rival.run_id)
+        problem = None if job.entry.keeps_outputs else self._conflicts.on_the_disk(job, node.record, outputs)
+        return Obstacle(printable(problem)) if problem else None
+
+    def may_be_queued_early(self, node: Node, pool: Pool) -> bool:
+        """Say whether a job can wait for its parents in a backend's queue. It cannot if they write its table."""
+        assert node.job
+        name = node.job.entry.name
+        table = self._plan.table_sources.get(name)
+        if table and table.parents and name not in self._generated:
+            self._generated[name] = table.is_glob or tables.is_generated(self._book, self.paths, name, table)
+        if node.job.absence or self._generated.get(name) or node.record.loops == LOOPING:
+            return False
+        return self.obstacle(node, pool) is None
+
+    def prepare(self, node: Node, attempt: AttemptRecord, facts: Callable[[], Mapping[str, str]]) -> None:
+        """Record the version that an attempt is to run, and clear its way. `facts` gives its values for templates."""
+        assert node.job
+        job = node.job
+        record = node.record
+        if attempt.number > 1 and (record.starts_afresh or not self.versions.is_as_launched(job, record)):
+            self._retire_checkpoint(record, attempt)
+        record.starts_afresh = False
+        attempt.reason = record.stale
+        record.stale = None
+        self.versions.record_launch(job, record, attempt)
+        self._book.save_attempt(attempt)
+        if (job.entry.outputs or job.entry.staging.outputs) and _shares_a_disk(attempt.backend):
+            is_named_after_it = "{mulligan." in repr((job.entry.outputs, job.entry.staging.outputs))
+            outputs = self.paths.outputs(job, facts() if is_named_after_it else None)
+            self._outputs.claim(record, outputs, job.entry.keeps_outputs)
+
+    def record_end(self, node: Node, attempt: AttemptRecord, parents_ended: float) -> None:
+        assert node.job
+        if attempt.started:
+            self.versions.record_end(node.job, node.record, attempt, parents_ended)
+        if node.job.entry.bundle or node.job.entry.staging:
+            self._outputs.note_kept(node.record, kept_files(self._book.layout.log(node.record, attempt)))
+
+    def record_success(self, node: Node, attempt: AttemptRecord) -> bool:
+        """Return whether its result can be used as it is. If not, the run must be looked at again before it goes on."""
+        if node.job is None:
+            return False
+        if node.job.entry.outputs and not _shares_a_disk(attempt.backend):  # Its volume may be mounted here too.
+            self._outputs.adopt(node.record, self.paths.outputs(node.job))
+        return not (node.unmet or node.blocker) and self.versions.is_as_launched(node.job, node.record)
+
+    def record_giving_up(self, node: Node, ended: float) -> None:
+        """Record the job as it was when it gave up, so that only a later change revives it."""
+        if node.job is None:
+            return
+        command = self.versions.command(node.job)
+        node.record.starts_afresh |= command != node.record.digest
+        node.record.digest = command
+        change = self.versions.files_change(node.job, node.record)
+        is_new_snapshot = change and change.is_code and node.job.entry.bundle
+        if change and not is_new_snapshot and max(map(changed_at, change.paths), default=0) <= ended:
+            node.record.starts_afresh = True
+            self.versions.record_files(node.job, node.record, node.record.manifest)
+        if node.record.note:  # It gave up without an attempt, so its parents have been taken into account.
+            node.record.parent_attempts = self.versions.parent_attempts(node.job)
+
+    def set_aside_removed_rows(self) -> bool:
+        """Move the outputs of rows that have left their tables out of the way of dependants. Say whether any moved."""
+        has_moved = False
+        for record in self._removed:
+            if record.attempts and record.state not in LIVE and record.table_name in self._gathered_tables:
+                if record.stamps is None:
+                    self._outputs.adopt(record, list(self._guess_outputs(record)))
+                    record.stamps = 0
+                    self._book.save_jobs([record])
+                has_moved |= self._outputs.set_aside_removed(record, self.paths.producers)
+        return has_moved
+
+    @cached_property
+    def _gathered_tables(self) -> dict[str | None, Job]:
+        """The tables that some job needs as a whole, or that lead to one, each with one of its rows."""
+        jobs = self._plan.jobs
+        whole = {name for job in jobs for name in job.needs + job.after_any if name in self._plan.tables}
+        rows: dict[str | None, Job] = {job.table: job for job in jobs if job.table}
+        is_readable = {name: not job.absence or job.absence.is_allowed for name, job in rows.items()}
+        return {
+            name: job for name, job in rows.items() if name and is_readable[name] and self.paths.followers(name) & whole
+        }
+
+    def _guess_outputs(self, record: JobRecord) -> Iterator[Output]:
+        """Yield those that can be told from a row's key alone, which is all that format 1 kept of it."""
+        entry = self._gathered_tables[record.table_name].entry
+        table = self._plan.table_sources.get(entry.name)
+        values = [_UNKNOWN_VALUE] * len(entry.columns)
+        values[table.rows.key if table and table.rows else 0] = record.name.removeprefix(f"{entry.name}/")
+        outputs = self.paths.outputs(Job(record.name, entry, values=tuple(values)))
+        shared = self.paths.producers
+        yield from (output for output in outputs if _UNKNOWN_VALUE not in output.path and output.path not in shared)
+
+    def _retire_checkpoint(self, record: JobRecord, attempt: AttemptRecord) -> None:
+        """Rename a checkpoint that another version of the job wrote. It stays beside the new one until `clean`."""
+        checkpoint = self._book.layout.checkpoint(record)
+        record.checkpoint = 0
+        with suppress(FileNotFoundError):
+            os.rename(checkpoint, f"{checkpoint}.before-{attempt.number}.{attempt.key}")
+
+    def _describe_holder(self, run_id: int, job_id: int, output: Output) -> str:
+        other = self._book.other(run_id)
+        assert other
+        whose = f'"{other.job_by_id(job_id).name}" of the run "{other.name}" (id:{run_id})'
+        return f'an attempt of {whose} holds its output "{self.paths.shown(output.path)}"'
+
+
+def _shares_a_disk(backend: str) -> bool:
+    return backend_class(backend).schema.shares_a_disk

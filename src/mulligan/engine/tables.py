@@ -1,0 +1,188 @@
+"""Which rows a run's tables have, where that is not simply what their files say now.
+
+A run remembers each table that comes from a file or a glob. That lets dsub tasks keep their numbers, intermediate files
+be deleted without their rows going too, and a run finish its own rows after a later run's have replaced them.
+"""
+
+import os
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mulligan.engine.digests import digest
+from mulligan.engine.files import changed_at
+from mulligan.engine.paths import JobPaths
+from mulligan.ledger.book import Book
+from mulligan.model.errors import InputError
+from mulligan.model.jobs import Plan, Rows, TableSource
+
+
+class _Memory(Struct, frozen=True):
+    rows: Rows
+    made_by: int | None = None  # If its parents wrote it, a digest of how far they had run.
+    numbers: Mapping[int, int] = {}  # Of every dsub task that it has had, by a digest of the task's contents.
+    is_pending: bool = False  # Its parents had yet to end.
+
+
+def resolve(book: Book, plan: Plan, pinned: Mapping[str, Rows] = {}) -> Plan:
+    """Return the plan with the rows that this run has. Those that are `pinned` are taken as they are.
+
+    It raises InputError for a table that cannot be read, unless the table's parents may yet write it.
+    """
+    if not plan.expand:
+        return plan
+    is_superseded = book.run().superseded
+    paths = JobPaths(plan, book.name)
+    chosen = dict(pinned)
+    for name, source in plan.table_sources.items():
+        if name not in pinned and (rows := _rows_of(book, paths, name, source, is_superseded)):
+            chosen[name] = rows
+    if any(name in plan.table_sources and rows != plan.table_sources[name].rows for name, rows in chosen.items()):
+        plan = plan.expand(chosen)
+    for absence in (job.absence for job in plan.jobs if job.absence and job.absence.is_error):
+        if not _may_be_unwritten(book, paths, absence.table, plan.table_sources[absence.table]):
+            raise InputError(absence.reason)
+    return _without_new_jobs(book, plan) if is_superseded else plan
+
+
+def remember(book: Book, plan: Plan) -> None:
+    """Save the rows of each table of a resolved plan. Call it before the plan's jobs are put in the ledger."""
+    paths = JobPaths(plan, book.name)
+    for name, source in plan.table_sources.items():
+        if source.rows is None:
+            continue
+        old = _recall(book, name) if source.parents or source.is_numbered else None
+        numbers = dict(old.numbers) if old else {}
+        if source.is_numbered:
+            numbers |= {task: int(row[0]) for task, row in zip(_tasks(source.rows), source.rows.values, strict=True)}
+        _save(book.layout.table(name), replace(_origin(book, paths, name, source, old), numbers=numbers))
+
+
+def _origin(book: Book, paths: JobPaths, name: str, source: TableSource, old: _Memory | None) -> _Memory:
+    assert source.rows
+    if not source.parents:
+        return _Memory(source.rows)
+    progress = _progress(book, source)
+    jobs, _, is_under_way = book.attempts_of(source.parents)
+    is_pending = is_under_way or not jobs
+    is_theirs = (old and old.made_by == progress) or (not is_pending and is_generated(book, paths, name, source))
+    return _Memory(source.rows, progress if is_theirs else None, is_pending=is_pending)
+
+
+def current_rows(plan: Plan, names: Collection[str]) -> dict[str, Rows]:
+    return {name: source.rows for name, source in plan.table_sources.items() if name in names and source.rows}
+
+
+def _rows_of(book: Book, paths: JobPaths, name: str, source: TableSource, is_superseded: bool) -> Rows | None:
+    rows = source.rows
+    if source.is_glob and rows:  # A job's outputs are not new work for it.
+        values = [row for row in rows.values if not (paths.producers and _is_own_output(paths, name, row[0]))]
+        rows = replace(rows, values=values)
+    old = _recall(book, name) if is_superseded or source.parents or source.is_numbered else None
+    if old is None:
+        return rows
+    is_as_parents_left_it = old.made_by is not None and old.made_by == _progress(book, source)
+    if is_superseded and not (old.is_pending and is_generated(book, paths, name, source)):
+        return old.rows
+    if is_as_parents_left_it and not _exists(source):
+        return old.rows
+    if is_as_parents_left_it and source.is_glob and rows and rows.columns == old.rows.columns:
+        return replace(rows, values=sorted({*rows.values, *old.rows.values}))
+    return _renumbered(rows, old.numbers) if source.is_numbered and rows else rows
+
+
+def _is_own_output(paths: JobPaths, table: str, match: str) -> bool:
+    """Say whether a glob's match is made by the table's other rows or by later jobs, and not updated in place."""
+    producers = paths.producers_of(paths.real(match))
+    others = (job for job in producers if not (job.entry.name == table and job.values[0] == match))
+    return any(job.entry.name in paths.followers(table) and not job.entry.keeps_outputs for job in others)
+
+
+def _renumbered(rows: Rows, numbers: Mapping[int, int]) -> Rows:
+    """Give each task the number that it has had, and a new task one that no task has had."""
+    last = max(numbers.values(), default=0)
+    values = []
+    for task, row in zip(_tasks(rows), rows.values, strict=True):
+        last += task not in numbers
+        values.append((str(numbers.get(task, last)), *row[1:]))
+    return replace(rows, values=values)
+
+
+def _tasks(rows: Rows) -> Iterator[int]:
+    """Identify each dsub task by its contents, and by its place among those with equal contents."""
+    seen: dict[int, int] = {}
+    for row in rows.values:
+        contents = digest(sorted(zip(list(rows.columns)[1:], row[1:], strict=True)))
+        seen[contents] = seen.get(contents, 0) + 1
+        yield digest(contents, seen[contents])
+
+
+def _may_be_unwritten(book: Book, paths: JobPaths, name: str, source: TableSource) -> bool:
+    jobs, _, is_under_way = book.attempts_of(source.parents)
+    if source.is_glob or _is_declared(paths, name, source):
+        return True
+    if not _exists(source):
+        return is_under_way or not jobs or _recall(book, name) is None or is_generated(book, paths, name, source)
+    return is_generated(book, paths, name, source)
+
+
+def is_generated(book: Book, paths: JobPaths, name: str, source: TableSource) -> bool:
+    """Say whether a table seems to be the work of jobs: it is declared so, or was written while they ran."""
+    if _is_declared(paths, name, source):
+        return True
+    old = _recall(book, name)
+    if not _exists(source):
+        return old is not None and old.made_by is not None
+    activity = book.activity()
+    if not activity:
+        return False
+    files = [paths.real(row[0]) for row in source.rows.values] if source.is_glob and source.rows else [source.path]
+    last_end = max(ended for _, ended in activity)
+    return all(activity[0][0] <= changed_at(file) <= last_end for file in files)
+
+
+def _is_declared(paths: JobPaths, name: str, source: TableSource) -> bool:
+    matches = [row[0] for row in source.rows.values[:1]] if source.is_glob and source.rows else []
+    producers = (job for path in [source.path, *matches] for job in paths.producers_of(paths.real(path)))
+    return any(job.entry.name != name for job in producers)
+
+
+def _exists(source: TableSource) -> bool:
+    return source.is_glob or os.path.exists(source.path)
+
+
+def _progress(book: Book, source: TableSource) -> int:
+    return digest(
+        source.path if source.is_glob else os.path.basename(source.path), book.attempts_of(source.parents)[:2]
+    )
+
+
+def _without_new_jobs(book: Book, plan: Plan) -> Plan:
+    """Leave out the jobs that were added to the file, or to a list in it, after the run was superseded."""
+    known = {name for pair in book.names() for name in pair}
+    derived = {name for name, source in plan.table_sources.items() if source.parents and name in known}
+    jobs = [job for job in plan.jobs if job.name in known or job.table in derived]
+    return replace(plan, jobs=jobs)
+
+
+def _recall(book: Book, name: str) -> _Memory | None:
+    with suppress(FileNotFoundError, msgspec.DecodeError), open(book.layout.table(name), "rb") as file:
+        return msgspec.msgpack.decode(file.read(), type=_Memory)
+    return None
+
+
+def _save(path: str, memory: _Memory) -> None:
+    """The rows are kept beside the logs, and not in the ledger, since they may hold secrets."""
+    data = msgspec.msgpack.encode(memory)
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        if file.read() == data:
+            return
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(f"{path}.new", "wb") as draft:
+        draft.write(data)
+        draft.flush()
+        os.fsync(draft.fileno())
+    os.replace(f"{path}.new", path)
