@@ -21,7 +21,8 @@ def audit(trial):
     require(not (trial.cluster.running or trial.cluster.queue), "ends", "the run ended with attempts still live")
     states = {job.name: job.state for job, _ in recorded if not job.removed}
     require(states.keys() == trial.project.jobs.keys(), "none lost", "the ledger's jobs are not those of the file")
-    is_whole = set(states.values()) == {JobState.SUCCEEDED}
+    stale = {job.name for job, _ in recorded if job.stale and job.state is JobState.SUCCEEDED and not job.removed}
+    is_whole = set(states.values()) == {JobState.SUCCEEDED} and not stale
     require((run.state is RunState.SUCCEEDED) == is_whole, "true ledger", f"the run is recorded as {run.state}")
     for job, attempts in recorded:
         by_key = {attempt.key: attempt for attempt in attempts}
@@ -31,7 +32,7 @@ def audit(trial):
         budgets.require_none_overspent()
         budgets.require_growth_kept()
         if not job.removed:
-            _require_a_deserved_end(trial, job.name, states, budgets)
+            _require_a_deserved_end(trial, job.name, states, stale, budgets)
             _require_its_hooks(trial, job)
             has_hung = any(execution.fate.hangs for execution in trial.watch.executions(job.name))
             require(trial.clock_has_jumped or not has_hung, "stall", f"{job.name} hung until its time limit")
@@ -68,21 +69,41 @@ def _causes(trial, execution):
     return [Cause.CANCELLED] * (was_cancelled or was_interrupted) + [Cause.UNKNOWN] * may_stall
 
 
-def _require_a_deserved_end(trial, job, states, budgets):
+def _require_a_deserved_end(trial, job, states, stale, budgets):
     watch, state = trial.watch, states[job]
-    require((state is JobState.SUCCEEDED) == watch.has_succeeded(job), "true ledger", f"{job} is recorded as {state}")
+    if state is JobState.SUCCEEDED:
+        require(watch.has_succeeded(job), "true ledger", f"{job} is recorded as {state}")
+        _require_a_true_success(trial, job, job in stale)
+        return
+    is_current = watch.has_succeeded(job) and not _may_be_stale(trial, job)
+    require(not is_current, "true ledger", f"{job} is recorded as {state}")
     needs, follows = ([states[it] for it in trial.project.parents(job, key)] for key in ("needs", "after_any"))
+    parents = set(trial.project.all_parents(job))
     if state is JobState.FAILED:
         budgets.require_one_spent()
         return
+    was_cancelled = any(isinstance(it, Cancel) for it in watch.since(job, lambda it: isinstance(it, Grant)))
     is_deserved = {
-        JobState.SUCCEEDED: True,
-        JobState.CANCELLED: any(isinstance(it, Cancel) for it in watch.since(job, lambda it: isinstance(it, Grant))),
+        JobState.CANCELLED: was_cancelled or budgets.was_interrupted_at_its_cap(),
         JobState.BLOCKED: {JobState.FAILED, JobState.CANCELLED, JobState.BLOCKED} & set(needs),
-        JobState.WAITING: {JobState.HELD, JobState.WAITING} & {*needs, *follows},
+        JobState.WAITING: {JobState.HELD, JobState.WAITING} & {*needs, *follows} or stale & parents,
         JobState.HELD: state is JobState.HELD and _is_wholly_broken(trial, job.partition("/")[0]),
     }
     require(is_deserved.get(state), "none lost", f"{job} ended {state} for no reason")
+
+
+def _require_a_true_success(trial, job, is_recorded_as_stale):
+    """Only `retry: 0` or a cancelled run can leave a job stale, and the ledger must then say so."""
+    if is_recorded_as_stale:
+        require(trial.watch.was_run_cancelled or not trial.project.reruns(job), "current", f"{job} was left stale")
+        require(_may_be_stale(trial, job), "true ledger", f"{job} is recorded as stale")
+    else:
+        is_edited = trial.watch.executions(job)[-1].launch.command != trial.project.entry_of(job)["run"]
+        require(not is_edited, "current", f"{job} counts as a success with an old command")
+
+
+def _may_be_stale(trial, job):
+    return trial.watch.why_stale(job) or trial.watch.staleness.awaits_a_parent(trial.watch.executions(job)[-1])
 
 
 def _is_wholly_broken(trial, table):

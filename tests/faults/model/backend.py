@@ -44,6 +44,8 @@ class ModelBackend:
             execution = self._cluster[launch.handle.key]
             self._trial.watch.submitting(execution, launch)
             execution.launch, execution.sent = launch, self._trial.scheduler.now
+            execution.read_at = self._process.read_at
+            execution.decided_at = self._process.decided_at
             self._told[execution.key] = None
             self._send(execution)
         self._trial.point("after submit")

@@ -28,25 +28,28 @@ class Budgets:
         entry = trial.project.entry_of(job)
         self._retry, self._tries = entry["retry"], _tries(entry["ladder"], trial.project.learns)
         self._most = self._retry.get("max_attempts", self._retry.get("retries", _MAX_ATTEMPTS - 1) + 1)
+        self._has_hard_cap = "max_attempts" in self._retry or "retries" in self._retry
         self._most_memory = int(self._retry.get("memory", {}).get("max", "0M")[:-1]) * MIB or inf
 
     def require_none_overspent(self):
-        """An edit may or may not have brought fresh budgets, so here it is taken to."""
-        failures, last = [], None
+        """A change to the job may or may not have brought fresh budgets, so here it is taken to."""
+        executions = []
         for event in self._trial.watch.histories[self._job]:
             if isinstance(event, Grant):
-                failures, last = [], None
+                executions = []
             elif isinstance(event, Execution):
-                if last and last.launch.command != event.launch.command:
-                    failures = []
-                self._require_allowed(event, failures, last)
-                failures, last = failures + self._charged([event]), event
+                if event.change:
+                    executions = []
+                self._require_allowed(event, executions)
+                executions.append(event)
 
     def require_one_spent(self):
-        """For a job that gave up. Here an edit is taken not to have."""
-        events = self._trial.watch.since(self._job, lambda event: isinstance(event, Grant))
-        failures = self._charged([event for event in events if isinstance(event, Execution)])
-        require(self._reason_to_stop(failures), "no early end", f"{self._job} gave up with budget left")
+        """For a job that gave up. Here a change is taken not to have, unless it followed a success."""
+        require(self._reason_to_stop(self._latest_series()), "no early end", f"{self._job} gave up with budget left")
+
+    def was_interrupted_at_its_cap(self):
+        executions = self._latest_series()
+        return self._is_at_hard_cap(executions) and self._cause(executions[-1]) is Cause.CANCELLED
 
     def require_growth_kept(self):
         project, executions = self._trial.project, self._trial.watch.executions(self._job)
@@ -72,30 +75,44 @@ class Budgets:
 
     def _deserves(self, execution, refund):
         if refund is Refund.PROGRESS:
-            return execution.fate.makes_progress
+            is_own_failure = execution.fate.cause in (Cause.ERROR, Cause.CONFIG, Cause.UNKNOWN)
+            return execution.fate.makes_progress and not is_own_failure
         failed = [it for it in self._trial.cluster.executions.values() if it.node and not it.has_succeeded]
         if refund is Refund.OUTAGE:
             struck = {it.launch.job for it in failed if it.fate.cause is Cause.TRANSIENT}
             return len(struck) >= _JOBS_IN_AN_OUTAGE and self._cause(execution) in (Cause.TRANSIENT, Cause.UNKNOWN)
         return len({it.launch.job for it in failed if it.node == execution.node}) >= _JOBS_ON_A_BAD_NODE
 
-    def _require_allowed(self, execution, failures, last):
-        reason, pool = self._reason_to_stop(failures), execution.launch.handle.pool
+    def _latest_series(self):
+        def is_boundary(event):
+            return isinstance(event, Grant) or (isinstance(event, Execution) and event.has_succeeded)
+
+        return [event for event in self._trial.watch.since(self._job, is_boundary) if isinstance(event, Execution)]
+
+    def _require_allowed(self, execution, earlier):
+        failures = self._charged(earlier)
+        reason = self._reason_to_stop(earlier)
+        pool = execution.launch.handle.pool
         require(not reason, "budgets", f"{execution} started although {reason}")
         require(self._has_tries(pool.name, failures), "ladder", f"{execution} is beyond the tries of {pool.name}")
-        if last is None or last.launch.command != execution.launch.command or self._cause(last) is Cause.CANCELLED:
+        if not failures or failures[-1] is not earlier[-1]:
             return
-        require(self._most > 1, "budgets", f"{execution} started despite `retry: 0`")
-        if failures[-1:] != [last]:
-            return
-        if pool.spot and self._is_last_chance(failures):
+        last = failures[-1]
+        if pool.spot and self._is_last_chance(earlier):
             others = [name for name in self._tries if name != pool.name and self._has_tries(name, failures)]
             require(not others, "ladder", f"{execution} is its last chance, and on spot")
         if "backoff" in self._retry and not self._trial.clock_has_jumped:
             waited = execution.sent - last.ended
             require(waited >= int(self._retry["backoff"][:-1]), "backoff", f"{execution} waited only {waited:.0f}s")
 
-    def _reason_to_stop(self, failures):
+    def _is_at_hard_cap(self, executions):
+        """A count that the user wrote includes what was refunded or interrupted."""
+        return self._has_hard_cap and len(executions) >= self._most
+
+    def _reason_to_stop(self, executions):
+        if self._is_at_hard_cap(executions):
+            return "it had started as often as its jobs file allows"
+        failures = self._charged(executions)
         if not failures:
             return None
         last, cause = failures[-1], self._cause(failures[-1])
@@ -112,9 +129,11 @@ class Budgets:
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
-    def _is_last_chance(self, failures):
+    def _is_last_chance(self, executions):
+        failures = self._charged(executions)
         cause = self._cause(failures[-1])
-        is_last = len(failures) + 1 == self._most or self._spent(failures, cause) == self._allowed(cause)
+        used = len(executions if self._has_hard_cap else failures)
+        is_last = used + 1 == self._most or self._spent(failures, cause) == self._allowed(cause)
         return is_last and cause in _USE_A_TRY
 
     def _allowed(self, cause):

@@ -27,6 +27,10 @@ class Execution:
     started: float | None = None
     ended: float | None = None  # Or when it became certain never to start.
     backend_id: str | None = None
+    read_at: int | None = None  # The moment at which its controller had last read the jobs file.
+    decided_at: int | None = None  # The moment at which its intent was recorded.
+    began_at: int | None = None  # The moment at which it started.
+    change: str | None = None  # How its job differed from what it was at the execution before.
 
     def __str__(self):
         if self.launch is None:
@@ -95,6 +99,7 @@ class Cluster:
 
     def _start(self, execution, node, fate):
         execution.started, execution.node, execution.fate = self._scheduler.now, node, fate
+        execution.began_at = self._trial.moment()
         self._trial.watch.starting(execution)
         self.queue.remove(execution)
         self.running.append(execution)

@@ -5,7 +5,7 @@ from functools import partial
 
 from faults.model.backend import ModelWorld
 
-from mulligan.engine import orders, runs
+from mulligan.engine import orders, runs, tables
 from mulligan.engine.controller import Controller, Mode
 from mulligan.engine.observer import Observer
 from mulligan.ledger.lease import Lease, is_driven
@@ -22,7 +22,7 @@ def run(trial, mode):
     plan = runs.plan_from(source)
     with Ledger.create(trial.project.state) as ledger:
         with trial.watch.taking_over():
-            book, lease = runs.take_run(ledger, source, plan, readings, None, False, _ignore)
+            book, lease = runs.take_run(ledger, source, plan, readings, None, False, _ignore, mode is Mode.ONCE)
         _drive(trial, book, lease, plan, mode)
 
 
@@ -35,7 +35,8 @@ def cancel(trial, is_whole_run):
             chosen = None if is_whole_run else _some(trial, book.jobs())
             stopped = orders.cancel_run(book, plan) if is_whole_run else orders.cancel(book, chosen, plan)
             live = {attempt.key for attempt in book.live_attempts()}
-            trial.process.on_commit = partial(trial.watch.cancelled, [job.name for job in stopped], live, bool(plan))
+            names = [job.name for job in stopped]
+            trial.process.on_commit = partial(trial.watch.cancelled, names, live, bool(plan), is_whole_run)
         if stopped and not is_driven(book, book.run()):
             with trial.watch.taking_over():
                 lease = Lease(book)
@@ -45,7 +46,7 @@ def cancel(trial, is_whole_run):
 def retry(trial, force, mode):
     with _open_run(trial) as book:
         source = runs.source_of(book.run(), book.state_directory)
-        plan = runs.plan_from(source)
+        plan = tables.resolve(book, runs.plan_from(source))
         with book.transaction():
             chosen = _some(trial, book.jobs_in([JobState.SUCCEEDED])) if force else book.jobs_in(RETRIABLE)
             granted = orders.retry(book, plan, [job.name for job in chosen], NOTHING, None, force)

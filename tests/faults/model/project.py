@@ -66,6 +66,20 @@ class Project:
         names = (name.replace("{item}", job.partition("/")[2]) for name in self.entry_of(job).get(key, ()))
         return [member for name in names for member in self.members(name)]
 
+    def all_parents(self, job):
+        return self.parents(job) + self.parents(job, "after_any")
+
+    def known_jobs(self):
+        """Return every job that the file has had. A controller may not yet know that one was removed."""
+        return {job for name in self.entries for job in self.members(name)}
+
+    def dependants(self, job):
+        return {other for other in self.known_jobs() if job in self.all_parents(other)}
+
+    def reruns(self, job):
+        """Say whether a job may run again unasked once it has succeeded."""
+        return self.entry_of(job)["retry"].get("retries") != 0
+
     def versions(self):
         return {name: version_of(entry["run"]) for name, entry in self.entries.items()}
 

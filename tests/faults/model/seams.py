@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 from faults.model.backend import BACKENDS
 
+from mulligan.backends.registry import backend_class
 from mulligan.engine import runs
 from mulligan.model.pools import BackendSchema
 from mulligan.spec import load_plan
@@ -20,7 +21,7 @@ from mulligan.spec import load_plan
 SECRET = "hunter2-hunter2"
 _OVERSLEEP = 20  # The lease polls four times a second. That would be most of a trial's cost.
 _NO_SYNCING = "PRAGMA synchronous = OFF"  # No loss of power is played.
-_SCHEMAS = dict.fromkeys(BACKENDS, BackendSchema(submits_ahead=True, shares_a_disk=True))
+_SCHEMA = BackendSchema(submits_ahead=True, shares_a_disk=True)
 
 
 class _Connection(sqlite3.Connection):
@@ -36,6 +37,7 @@ class _Connection(sqlite3.Connection):
             return self._commit()
         if sql.startswith("BEGIN"):
             self._trial.process.in_transaction, self._changes = True, self.total_changes
+            self._trial.process.decided_at = self._trial.moment()
         return super().execute(_NO_SYNCING if sql.startswith("PRAGMA synchronous") else sql, *parameters)
 
     def rollback(self):
@@ -58,17 +60,44 @@ def installed(trial):
     clock.time, clock.monotonic = trial.wall_clock, lambda: trial.scheduler.now
     clock.sleep = lambda seconds: trial.process.sleep(_OVERSLEEP * seconds)
     with pytest.MonkeyPatch.context() as patch:
-        for name, module in list(sys.modules.items()):
-            if name.startswith(("mulligan.engine.", "mulligan.ledger.")) and vars(module).get("time") is time:
-                patch.setattr(module, "time", clock)
+        _replace_everywhere(patch, "time", time, clock)
+        _replace_everywhere(patch, "backend_class", backend_class, lambda _: SimpleNamespace(schema=_SCHEMA))
         patch.setattr(os, "urandom", lambda size: trial.dice.randbytes(min(size, 64)))
         patch.setattr(socket, "gethostname", lambda: trial.process.host)
         patch.setattr(sqlite3, "connect", partial(_Connection, trial))
         _track_locks(patch, trial)
-        load = cache(lambda _: load_plan(trial.project.source, _SCHEMAS))  # Once for each text, to save time.
-        patch.setattr(runs, "plan_from", lambda _: load(trial.project.text))
+        _track_readings(patch, trial)
+        _track_renames(patch, trial)
         patch.setenv("API_TOKEN", SECRET)
         yield
+
+
+def _replace_everywhere(patch, attribute, real, model):
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("mulligan.engine.", "mulligan.ledger.")) and vars(module).get(attribute) is real:
+            patch.setattr(module, attribute, model)
+
+
+def _track_readings(patch, trial):
+    """Note when each process reads the jobs file. To save time, each text is parsed only once."""
+    parse = cache(lambda _: load_plan(trial.project.source, dict.fromkeys(BACKENDS, _SCHEMA)))
+
+    def plan_from(_):
+        plan = parse(trial.project.text)
+        trial.process.read_at = trial.moment()
+        return plan.expand({}) if plan.table_sources else plan  # A glob's rows change while the text does not.
+
+    patch.setattr(runs, "plan_from", plan_from)
+
+
+def _track_renames(patch, trial):
+    real_rename = os.rename
+
+    def rename(old, new):
+        trial.cluster.checkpoints.pop(old, None)  # A checkpoint is only a number, kept by its directory's name.
+        real_rename(old, new)
+
+    patch.setattr(os, "rename", rename)
 
 
 def _track_locks(patch, trial):

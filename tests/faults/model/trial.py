@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from contextlib import closing, suppress
 from functools import partial
+from itertools import count
 from tempfile import TemporaryDirectory
 
 from faults.model import commands, seams
@@ -37,6 +38,7 @@ class Trial:
         self.dice, self.scheduler = random.Random(seed), Scheduler()
         self.faults = Faults(self.dice)
         self.points, self.clock_has_jumped, self._notes = 0, False, []
+        self.moment = count().__next__  # Each call gives a later one.
         self.crashes = Counter()  # By kind of point.
         self._skews = dict.fromkeys(_HOSTS, 0.0)
         self._is_calm = False
@@ -168,7 +170,8 @@ class Trial:
 
     def _edit(self):
         self.faults.struck["edit"] += 1
-        self.note("edit", self.project.edit())
+        with self.watch.editing():
+            self.note("edit", self.project.edit())
         if self.dice.random() < 0.5:  # A person edits in order to do something.
             self.scheduler.after(self.dice.uniform(0, 3), self.dice.choice([self._cancel, self._retry, self._run]))
 

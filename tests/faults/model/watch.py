@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from faults.model.cluster import Execution
 from faults.model.project import version_of
+from faults.model.staleness import Change, Staleness
 
 from mulligan.model.causes import Cause
 from mulligan.model.errors import BusyError
@@ -45,8 +46,10 @@ class Watch:
     def __init__(self, trial):
         self._trial, self._project, self._cluster = trial, trial.project, trial.cluster
         self.histories = defaultdict(list)  # By job: its executions that started, grants and cancels, in order.
+        self.staleness = Staleness(trial.project, self.executions)
         self.hooks = []
         self.was_interrupted = False
+        self.was_run_cancelled = False
         self._holder, self._generation, self._contenders = None, [], []
         self._connect, self._ledger = sqlite3.connect, None
 
@@ -66,7 +69,12 @@ class Watch:
 
     def has_succeeded(self, job):
         events = self.since(job, lambda event: isinstance(event, Grant) and event.is_forced)
-        return any(isinstance(event, Execution) and event.has_succeeded for event in events)
+        executions = [event for event in events if isinstance(event, Execution)]
+        return bool(executions) and executions[-1].has_succeeded
+
+    def why_stale(self, job):
+        """Say why a job's last execution is not what running it now would give, or return None."""
+        return self.staleness.reason(self.executions(job)[-1], self._project.entry_of(job)["run"])
 
     def has_run_hook(self, kind, job, attempt=None):
         return any(
@@ -84,14 +92,31 @@ class Watch:
 
     def granted(self, jobs, is_forced):
         self._trial.note("granted", jobs)
+        self.staleness.note(Change.GRANT, jobs, self._trial.moment())
         for job in jobs:
             self.histories[job].append(Grant(is_forced))
 
-    def cancelled(self, jobs, live, has_read_the_file):
+    def cancelled(self, jobs, live, has_read_the_file, is_whole_run):
         self._trial.note("cancelled", jobs)
+        self.was_run_cancelled |= is_whole_run
         for job in jobs:
             version = version_of(self._project.entry_of(job)["run"]) if has_read_the_file else 0
             self.histories[job].append(Cancel(version, live))
+
+    @contextmanager
+    def editing(self):
+        """Note what an edit of the jobs file changes for each job."""
+        project = self._project
+        before = {job: (entry["run"], project.all_parents(job)) for job, entry in project.jobs.items()}
+        yield
+        moment = self._trial.moment()
+        for job, entry in project.jobs.items():
+            if job not in before:
+                self.staleness.note(Change.NEW, [job], moment)
+            elif entry["run"] != before[job][0]:
+                self.staleness.note(Change.COMMAND, [job], moment)
+            elif project.all_parents(job) != before[job][1]:
+                self.staleness.note(Change.ROWS, [job], moment)
 
     def interrupted(self):
         self.was_interrupted = True
@@ -112,10 +137,10 @@ class Watch:
             return
         job, earlier = launch.job, self.executions(launch.job)
         require(all(it.ended for it in earlier), "once at a time", f"{execution} started beside an earlier attempt")
-        require(not self.has_succeeded(job), "no rerun", f"{execution} started after its job had succeeded")
-        for parent in set(self._project.parents(job)) - self._project.added:
-            require(self.has_succeeded(parent), "order", f"{execution} started before {parent} had succeeded")
+        self._require_order(execution)
         if earlier:
+            execution.change = self.staleness.reason(earlier[-1], launch.command)
+            self._require_no_needless_rerun(execution)
             self.require_cleanup(earlier[-1])
             is_reverted = version_of(launch.command) < version_of(earlier[-1].launch.command)
             require(not is_reverted, "edits", f"{execution} ran an older command than the attempt before it")
@@ -153,6 +178,21 @@ class Watch:
             self._trial.faults.struck["lease taken from the living"] += 1
             is_fair = before.host != process.host and (before.was_stopped or self._trial.clock_has_jumped)
             require(is_fair, "one controller", f"{process} took the lease from {before}, which was renewing it")
+
+    def _require_no_needless_rerun(self, execution):
+        job = execution.launch.job
+        if self.has_succeeded(job):
+            require(execution.change, "no rerun", f"{execution} started after its job had succeeded")
+            require(self._project.reruns(job), "no rerun", f"{execution} started despite `retry: 0`")
+            self._trial.faults.struck[f"rerun since {execution.change}"] += 1
+
+    def _require_order(self, execution):
+        """A parent that was made to run again after this was launched may already have started."""
+        for parent in set(self._project.parents(execution.launch.job)) - self._project.added:
+            earlier = [it for it in self.executions(parent) if it.decided_at <= execution.decided_at]
+            is_overtaken = earlier != self.executions(parent)
+            is_ready = (earlier and earlier[-1].has_succeeded) if is_overtaken else self.has_succeeded(parent)
+            require(is_ready, "order", f"{execution} started before {parent} had succeeded")
 
     def _require_no_cancel(self, execution):
         version = version_of(execution.launch.command)
