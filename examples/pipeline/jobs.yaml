@@ -1,33 +1,33 @@
-# Finds the commonest words of a few texts. It needs only bash and coreutils:
+# Counts the k-mers of a few genomes: split each one, count each piece, and merge. It needs only Python 3.
 #
 #   mulligan run examples/pipeline/jobs.yaml
+#
+# Then add a sample, withdraw one, edit a genome or change K, and run it again. Only the jobs that the change reaches
+# run, and kmers.tsv is what a run from scratch would give. pieces/ and counts/ can be deleted at any time.
 name: pipeline
 
+pools:
+  main: {backend: local} # On a cluster: {backend: slurm, partition: NAME}
+
 defaults:
-  resources: {memory: 100M, time: 1m}
-  env: {LC_ALL: C}
-  retry:
-    error: 1
+  resources: {memory: 64M, time: 5m} # A job that needs more is retried with more.
+  retry: {error: 0} # A corrupt genome would fail in the same way again.
 
 jobs:
-  prepare:
-    run: mkdir -p out
-
   split:
-    each: texts.csv
-    needs: [prepare]
-    resources: {memory: "{memory}"} # A blank cell leaves the default.
-    run: tr -cs '[:alpha:]' '\n' < "$file" | tr '[:upper:]' '[:lower:]' > "out/$text.words"
-    outputs: ["out/{text}.words"]
-    cleanup: rm -f "out/$text.words"
+    each: samples.csv
+    run: ./split.py "$genome" "pieces/$sample"
+    sources: ["{genome}"]
+    outputs: ["pieces/{sample}"]
 
   count:
-    each: texts.csv
-    needs: ["split/{text}"] # Each row waits only for its own words.
-    script: count.sh
-    outputs: ["out/{text}.top"]
+    each: pieces/*/* # It is searched again once the genomes are split.
+    needs: ["split/{stem}"] # The stem of pieces/soil/soil.001 is its sample, so each piece follows only its own split.
+    env: {K: 2}
+    run: ./count.py "$K" < "$item" > "counts/$item.tsv"
+    outputs: ["counts/{item}.tsv"]
 
-  report:
-    after_any: [count]
-    run: cat out/*.top > out/report.txt
-    outputs: [out/report.txt]
+  merge:
+    needs: [count]
+    run: ./merge.py counts/pieces/*/*.tsv > kmers.tsv
+    outputs: [kmers.tsv]

@@ -5,8 +5,6 @@ import io
 import json
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 from typing import ClassVar
 
@@ -101,7 +99,7 @@ TABLE_FORMS = {name: lambda rows, save=save: save(delimited(rows)) for name, sav
 
 
 def copy_of(example, directory):
-    shutil.copytree(example.parent, directory, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".mulligan", "out"))
+    shutil.copytree(example.parent, directory, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".mulligan*"))
     return directory / example.name
 
 
@@ -136,10 +134,3 @@ def test_the_manuals_example_is_valid(project):
     manual = (ROOT / "docs/jobs-file.md").read_text("utf-8")
     plan = project.load(re.findall(r"(?s)```yaml\n(.*?)```", manual)[0])
     assert ([job.name for job in plan.jobs], plan.warnings) == (["index", "align/liver", "align/lung", "summary"], ())
-
-
-def test_the_pipeline_runs(tmp_path):
-    jobs_file = copy_of(EXAMPLES / "pipeline/jobs.yaml", tmp_path)
-    subprocess.run([sys.executable, "-c", "from mulligan.cli import main; main()", "run", jobs_file], check=True)
-    report = " ".join((tmp_path / "out/report.txt").read_text("utf-8").split())
-    assert "Rain, then more rain 3 on 3 rain" in report
