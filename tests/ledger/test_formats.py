@@ -1,4 +1,5 @@
 import json
+import os
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -73,20 +74,49 @@ def test_wal_is_used_only_on_a_local_filesystem(tmp_path, monkeypatch, is_local,
         assert database.value("PRAGMA journal_mode") == mode
 
 
-def test_a_ledger_of_format_1_opens_whole_and_its_run_goes_on(project):
-    fixture = Path(__file__).with_name("format_1")
+def restore(project, name):
+    """Make the project that a fixture describes, and check that its run reads as it did."""
+    fixture = Path(__file__).with_name(name)
     project.write("jobs.yaml", (fixture / "jobs.yaml").read_text())
+    files = json.loads((fixture / "files.json").read_text()) if (fixture / "files.json").exists() else {}
+    for path, file in files.items():
+        os.utime(project.write(path, file["text"]), ns=(file["modified"],) * 2)
     (project.path / ".mulligan").mkdir()
     with closing(sqlite3.connect(project.path / LEDGER)) as connection:
         connection.executescript((fixture / "ledger.sql").read_text())
-    assert is_within(json.loads((fixture / "status.json").read_text()), project.status())
+    status = (fixture / "status.json").read_text().replace("PROJECT", str(project.path))
+    assert is_within(json.loads(status), project.status())
 
+
+def test_a_ledger_of_format_1_opens_whole_and_its_run_goes_on(project):
+    restore(project, "format_1")
     assert "already finished" in project("run", "jobs.yaml", expect=1).stderr
     project.write("fixed")
     project("retry")
     assert [(len(job["attempts"]), job["stale"]) for job in project.status()["jobs"]] == [
         (n, False) for n in (2, 2, 2, 3, 1)
     ]
+
+
+def test_a_ledger_of_format_2_still_knows_its_jobs_files(project):
+    def jobs_that_run(*command, expect=0):
+        counts = "SELECT name, attempts FROM jobs"
+        before = set(execute(project.path / LEDGER, counts))
+        project(*command, expect=expect)
+        return sorted(name for name, _ in set(execute(project.path / LEDGER, counts)) - before)
+
+    restore(project, "format_2")
+    project.env["GREETING"] = "hello"
+    assert jobs_that_run("run", "jobs.yaml", expect=1) == []
+    assert project.kept() == ["by hand\n", "half\n", "z\n"]
+    assert "all -> .mulligan-kept/all.before-1." in project("status").stdout
+    project.write("fixed")
+    assert jobs_that_run("retry") == ["blocked", "broken"]
+    project.write("in/x", "edited\n")
+    project.write("rows.csv", "id\nx\ny\nz\n")
+    project.write("jobs.yaml", project.read("jobs.yaml").replace("mkdir d;", "mkdir d; true;"))
+    assert jobs_that_run("run", "jobs.yaml") == ["blocked", "broken", "directory", "merge", "rows/x"]
+    assert (project.lines("all"), project.kept()) == (["edited", "y", "z"], ["by hand\n"])
 
 
 def is_within(old, new):
