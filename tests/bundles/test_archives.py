@@ -268,6 +268,12 @@ def test_credentials_are_left_out_unless_named_and_check_says_so(project, packed
     assert "as credentials: .aws, .env, .netrc, account.json, deep/.env.local, id_rsa, key.pem, settings." in said
 
 
+def test_token_files_are_credentials(project, packed):
+    for name in [".hf_token", "token.json", "me_accessKeys.csv", "terraform.tfstate.backup", "tokenizer.json"]:
+        project.write(name)
+    assert files(packed()) == {"tokenizer.json"}
+
+
 def test_archives_are_private(project, packed):
     project.write("code")
     archive = packed(store="shelf")

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -230,6 +231,81 @@ def test_results_can_be_moved_copied_found_and_packed(attempts, project):
     assert project.lines("d/a") + project.lines("e/a") == ["1", "9"]
     assert project.has("c.gz")
     assert not project.has("c")
+
+
+def python(code):
+    return f"'{sys.executable}' -c 'import os, pathlib, shutil; {code}'"
+
+
+def needs_the_shims(attempts):
+    if "tools" in attempts._env["PATH"]:
+        pytest.skip("this shell runs its own tools, whatever PATH says")
+
+
+@pytest.mark.parametrize("top", ["results", "."])
+@pytest.mark.parametrize("beside", [".gitkeep", "README"])
+def test_a_walk_finds_earlier_results(attempts, project, beside, top):
+    project.write(f"results/{beside}")
+    attempts("mkdir results/A; echo 1 > results/A/o")
+    assert attempts(python(f'print(*pathlib.Path("{top}").rglob("o"))')) == "results/A/o\n"
+
+
+def test_a_live_directory_can_be_removed_by_python(attempts, project):
+    attempts("mkdir -p out/sub; echo old > out/sub/old")
+    attempts(python('shutil.rmtree("out", ignore_errors=True); os.makedirs("out/new")'))
+    assert os.listdir(project.path / "out") == ["new"]
+
+
+def test_a_directory_that_the_code_does_not_walk_stays_shared(attempts, project):
+    attempts("mkdir logs tmp")
+    project.write("tidy.py", 'shutil.rmtree("tmp")')
+    attempts.snapshot()
+    attempts('echo 1 > "$(echo lo)gs/now"; [ -e "$LIVE/$(echo lo)gs/now" ]')
+
+
+def test_a_result_that_is_moved_into_a_live_directory_arrives(attempts, project):
+    attempts("mkdir out; echo 1 > a; echo 2 > b")
+    attempts("mv a out/; " + python('shutil.move("b", "out")'))
+    assert project.lines("out/a") + project.lines("out/b") == ["1", "2"]
+    assert not project.has("a")
+
+
+def test_a_result_that_is_moved_out_of_the_project_is_not_lost(attempts, project):
+    needs_the_shims(attempts)
+    attempts("echo 1 > a; echo 2 > b")
+    attempts('mv a renamed; mv renamed "$LIVE/../a"')
+    assert project.lines("../a") == ["1"]
+    attempts(python('shutil.move("b", os.environ["LIVE"] + "/../b")'))
+    assert [path.read_text() for path in attempts.kept] == ["2\n"]
+
+
+def test_grep_reads_live_files_and_find_stays_out_of_the_users_links(attempts, project):
+    needs_the_shims(attempts)
+    project.write("../shared/x.tmp", "precious\n")
+    (project.path / "ref").symlink_to("../shared")
+    attempts("mkdir d; echo hit > d/y.tmp")
+    assert attempts("grep -rl hit .") == "./d/y.tmp\n"
+    attempts("find . -name '*.tmp' -delete")
+    assert project.lines("../shared/x.tmp") == ["precious"]
+    assert not project.has("d/y.tmp")
+
+
+def test_two_updates_that_give_equal_bytes_are_not_taken_for_one(attempts, project):
+    project.write("count", "0\n")
+    add = "f=count; n=$(cat $f); echo $((n + 1)) > $f"
+    late = attempts.paused(add)
+    attempts(add)
+    attempts.go()
+    attempts.finish(late, expect=1)
+    attempts(add)
+    assert project.lines("count") == ["2"]
+
+
+def test_a_project_with_a_makefile_keeps_the_order_of_its_files(attempts, project):
+    project.write("Makefile")
+    os.utime(project.write("target"), (1e9, 1e9))
+    os.utime(project.write("source"), (1.1e9, 1.1e9))
+    attempts("[ source -nt target ]")
 
 
 @pytest.mark.parametrize("is_in_the_snapshot", [True, False])

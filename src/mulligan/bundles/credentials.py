@@ -10,8 +10,10 @@ _NAMES = re.compile(
     \.env(\..*)? | .*\.env | \.envrc | [._]netrc | \.pgpass | \.my\.cnf | \.git-credentials | \.htpasswd
     | \.(pypi|npm)rc | \.databrickscfg | \.s3cfg | \.boto | \.vault-token | \.Renviron | \.dockercfg | rclone\.conf
     | \.(aws|azure|ssh|gnupg|kube|secrets?) | kubeconfig | kaggle\.json
-    | id_(rsa|dsa|ecdsa|ed25519)([_.-].*)? | .*\.(p12|pfx|jks|keystore|ppk|keytab|tfstate)
-    | (credentials|secrets?)(\.(json|toml|ya?ml|ini))? | client_secret.*\.json | application_default_credentials\.json
+    | id_(rsa|dsa|ecdsa|ed25519)([_.-].*)? | .*\.(p12|pfx|jks|keystore|ppk|keytab|tfstate(\.backup)?)
+    | \.terraformrc | \.dockerconfigjson | \.(\w+_)?(token|key) | (auth|token)\.json | token\.txt | .*accessKeys\.csv
+    | (credentials|secrets?)(\.(json|toml|ya?ml|ini|csv|txt))?
+    | client_secret.*\.json | application_default_credentials\.json
     """,
     re.VERBOSE,
 )

@@ -1,6 +1,6 @@
 # Moves what an attempt wrote in its copy to where it would be without a bundle. overlay.sh describes the lists.
 #
-# It takes no lock. `mv -n` decides which of two attempts makes a new file, and the other one fails and is retried.
+# Only edits take a lock. `mv -n` decides which of two attempts makes a new file, and the other one fails and is retried.
 # A file that cannot be delivered goes to $mulligan_kept, and is listed in $mulligan_note.
 # These lists outlast the attempt:
 #   $mulligan_made                what jobs have made, which no snapshot takes
@@ -46,9 +46,12 @@ mulligan_is_under() {
 
 # FILE PATH LIVE. Deals with a file that somebody else has written too.
 mulligan_conflict() {
-  if [ -f "$1" ] && cmp -s "$1" "$3"; then
-    rm -f "$1"
-  elif [ "$outcome" != 0 ]; then
+  if [ -f "$1" ] && cmp -s "$1" "$3"; then rm -f "$1"; else mulligan_refuse "$@"; fi
+}
+
+# FILE PATH LIVE
+mulligan_refuse() {
+  if [ "$outcome" != 0 ]; then
     mulligan_withhold "$1" "$2"
   elif ! mulligan_was_delivered "$2"; then
     mulligan_keep "$1" "$2" "the job's version of ${2#./}, which was edited after the snapshot"
@@ -113,6 +116,7 @@ mulligan_merge() {
 }
 
 # LIVE PATH. Removes what the job removed. In a folder, what was written since it started may be another job's.
+# Code that moves files may have moved the link to some other disk, and then the file itself must be kept.
 mulligan_remove() {
   local entry
   if mulligan_is_folder "$1" && { [ "${3-}" ] || [ "$(find "$1" -newer "$work/started" | head -n 1)" ]; }; then
@@ -122,7 +126,7 @@ mulligan_remove() {
       fi
     done
     [ "${3-}" ] || rmdir "$1" 2>/dev/null || :
-  elif mulligan_is_under "$mulligan_made" "$2"; then
+  elif [ ! -s "$work/moves" ] && mulligan_is_under "$mulligan_made" "$2"; then
     rm -rf "$1"
   elif mulligan_exists "$1"; then
     mulligan_keep "$1" "$2" "${2#./}, which the job removed"
@@ -140,6 +144,8 @@ mulligan_strip() {
   mulligan_sums | mulligan_without "$work/sums" | while IFS= read -r line; do
     case $line in \\*) printf '%b\0' "${line#*  }" ;; *) printf '%s\0' "${line#*  }" ;; esac
   done | mulligan_lines >"$work/edits"
+  mulligan_find . -type d >"$work/present"
+  mulligan_without "$work/present" <"$work/opened" | sort -r >"$work/removed"
   mulligan_find . -type f >"$work/present"
   mulligan_without "$work/present" <"$work/files" >"$work/deleted"
   mulligan_without "$work/edits" "$work/deleted" <"$work/files" | mulligan_each 'rm -f "$@"'
@@ -177,6 +183,23 @@ mulligan_resolve_links() {
         if ! mulligan_is_success || [ ! -e "$target" ]; then continue; fi
         if mulligan_is_in "$work/unlinked" "./${target#*/./}"; then mv "$target" "$path"; else cp -RHp "$target" "$path"; fi
         ;;
+    esac
+  done <"$work/new"
+}
+
+# A link that the job moved into a live folder stands for its file, which must follow it there.
+mulligan_follow_moved_links() {
+  local target
+  [ -s "$work/unlinked" ] && [ -s "$work/moves" ] || return 0
+  while mulligan_next; do
+    mulligan_find_target
+    if [ -d "$live" ]; then mulligan_find "$live/" -type l 2>/dev/null || :; fi
+  done <"$work/links" >"$work/new"
+  while mulligan_next; do
+    [ "$mulligan_archive" -nt "${path%/*}" ] && continue # Nothing has been moved there.
+    target=$(readlink "$path") || continue
+    case $target in "$mulligan_home"/./* | "$mulligan_root"/./*)
+      if [ -e "$target" ] && mulligan_is_in "$work/unlinked" "./${target#*/./}"; then rm "$path" && mv "$target" "$path"; fi
     esac
   done <"$work/new"
 }
@@ -247,6 +270,8 @@ mulligan_deliver_edit() {
   elif cmp -s "$base" "$live" && ! mulligan_is_in "$work/personal" "$path"; then
     mulligan_record_change
     mulligan_rewrite "$1"
+  elif mulligan_exists "$live" && mulligan_was_delivered "$path"; then
+    mulligan_refuse "$1" "$path" "$live" # Even equal bytes may be two updates, as of a counter or a database.
   elif ! mulligan_exists "$live" || cmp -s "$1" "$live"; then
     mulligan_record_change
     mkdir -p "${live%/*}"
@@ -287,11 +312,15 @@ mulligan_deliver() {
   else
     mulligan_deliver_deletions
   fi
+  if mulligan_is_success && [ -z "$is_clearing" ]; then
+    (cd "$mulligan_home" && mulligan_each 'rmdir "$@" 2>/dev/null || :') <"$work/removed"
+  fi
 }
 
 mulligan_deliver_tree() {
   local from="$incoming/tree/$mulligan_nest" place=.
   mulligan_resolve_links
+  mulligan_follow_moved_links
   [ "$outcome" != killed ] || [ "$mulligan_keeps_outputs" ] || printf %s "$mulligan_outputs" | while mulligan_next; do
     if mulligan_exists "$path" && mulligan_is_inside "$path"; then mulligan_withhold "$path" "$path"; fi
   done
@@ -310,10 +339,22 @@ mulligan_deliver_tree() {
     mulligan_merge "$from" "$place" "$mulligan_home/$place"
     from=${from%/*} place=$place/..
   done
+  [ -d "$incoming/edits" ] || return 0
+  mulligan_lock
   while mulligan_next; do
     mulligan_find_base
     if [ -f "$incoming/edits/$path" ]; then mulligan_deliver_edit "$incoming/edits/$path"; fi
   done <"$work/edits"
+  rmdir "$mulligan_records/lock" 2>/dev/null || :
+}
+
+# Waits for its turn to compare and replace files. After 30 seconds the holder is taken to have been killed.
+mulligan_lock() {
+  local tries=0
+  until mkdir "$mulligan_records/lock" 2>/dev/null || [ "$tries" -ge 300 ]; do
+    tries=$((tries + 1))
+    sleep 0.1 2>/dev/null || sleep 1
+  done
 }
 
 # OUTCOME is 0 for a success, and "killed" if the attempt could not do this itself. It fails if a result is undelivered.

@@ -5,6 +5,7 @@
 #   snapshot  what the archive held
 #   others    the live entries beside those, when the attempt started
 #   rooted    links to $mulligan_root. All others are to $mulligan_home, which is usually the same directory
+#   opened    live folders that are real ones in the copy, with a link for each file
 #   links     every link made here
 #   copied    live files that are copied, and not linked
 #   personal  those of them that a person has written since the snapshot, which the job cannot replace
@@ -56,7 +57,18 @@ mulligan_is_inside() {
   done
 }
 
-# The files get the snapshot's time, so that make rebuilds what was built from an earlier one.
+# The files get the snapshot's time, so that make rebuilds what was built from an earlier one. Among themselves they
+# need their real order, or an outdated target in the snapshot would pass for current.
+mulligan_set_times() {
+  find . -type f -exec touch -r "$mulligan_archive" {} +
+  grep -qE '/([Mm]ake|GNUmake|Snake)file$' "$mulligan_work/snapshot" || return 0
+  mulligan_find . -type f | while mulligan_next; do
+    if [ -f "$mulligan_root/$path" ] && [ "$mulligan_archive" -nt "$mulligan_root/$path" ]; then
+      touch -r "$mulligan_root/$path" "$path"
+    fi
+  done
+}
+
 mulligan_list_snapshot() {
   export LC_ALL=C
   : >"$mulligan_work/rooted"
@@ -69,11 +81,12 @@ mulligan_list_snapshot() {
   while mulligan_next; do
     if mulligan_exists "$path" && mulligan_is_inside "$path"; then
       rm -rf "$path"
+      if [ "$mulligan_home" = "$mulligan_root" ] && mulligan_is_folder "$mulligan_root/$path"; then continue; fi # It is live now.
       if mulligan_exists "$mulligan_root/$path"; then mulligan_link "$path"; fi
     fi
   done <"$mulligan_work/changed"
-  find . -type f -exec touch -r "$mulligan_archive" {} +
   mulligan_find . >"$mulligan_work/snapshot"
+  mulligan_set_times
   { mulligan_find . -type d; printf %s "$mulligan_parents"; } >"$mulligan_work/places"
 }
 
@@ -90,7 +103,8 @@ mulligan_unexplained() {
   [ -f "$mulligan_archive.others" ] && [ "$mulligan_home" = "$mulligan_root" ] || return 0
   printf %s "$mulligan_outputs" >"$work/outputs"
   cat "$mulligan_made" 2>/dev/null >"$work/made" || :
-  mulligan_without "$mulligan_archive.others" "$work/made" "$work/outputs" "$work/changed" | awk '!/^\.\/\.\.\//'
+  mulligan_without "$mulligan_archive.others" "$work/made" "$work/outputs" "$work/changed" "$work/contents" |
+    awk '!/^\.\/\.\.\//'
 }
 
 # Prints the paths of its input that are live files under 1M.
@@ -138,14 +152,65 @@ mulligan_link_all() {
   [ $# = 0 ] || ln -s "$@" "$folder/"
 }
 
+# Prints the topmost folders that hold no file but a placeholder.
+mulligan_hollow_folders() {
+  mulligan_find . ! -type d ! -name .gitkeep ! -name .keep ! -name .gitignore |
+    awk '{ while (sub(/\/[^\/]*$/, "") && !seen[$0]++) print }' >"$work/filled"
+  mulligan_find . -type d | awk '!input { filled[$0]; next }
+    { above = $0 } sub(/\/[^\/]*$/, "", above) && (above == "." || above in filled) && !($0 in filled)' "$work/filled" input=1 -
+}
+
+# PATTERN. Prints the command and the scripts if any of them matches. Of the scripts, it takes only those that do.
+mulligan_code_with() {
+  awk '/\.(py|sh|bash|sbatch)$/' "$work/snapshot" | pattern=$1 mulligan_each 'grep -lsE -e "$pattern" "$@" || :' >"$work/matching"
+  [ -s "$work/matching" ] || printf '%s\n' "$mulligan_text" | grep -E -e "$1" >/dev/null || return 0
+  printf '%s\n' "$mulligan_text"
+  mulligan_each 'cat "$@" 2>/dev/null || :' <"$work/matching"
+}
+
+# Prints the paths of its input that the code may walk or remove in a way that does not follow a link to a folder.
+mulligan_walked() {
+  mulligan_code_with '\.walk\(|rglob|glob\(.*\*\*|rmtree|rmdir|rm -[a-zA-Z]*[rR][^;&|]*/([ ;]|$)' >"$work/code"
+  [ -s "$work/code" ] || return 0
+  if grep -qE '(walk|Path)\((.\./?.)?\)(:|\.r?glob| )|walk\(os\.getcwd|cwd\(\)\.r?glob' "$work/code"; then
+    awk '!/^\.\/\./'
+  else
+    tr -cs 'A-Za-z0-9_.-' '\n' <"$work/code" >"$work/words"
+    awk -F / '!input { word[$0]; next } $2 != ".." && ($2 in word || $NF in word)' "$work/words" input=1 -
+  fi
+}
+
+# Makes real folders for those live ones, unless they are large. Others stay links, so that rows can share them.
+mulligan_open_folders() {
+  cat "$work/links" "$work/others" >"$work/candidates"
+  mulligan_walked <"$work/candidates" | mulligan_without "$work/rooted" | while mulligan_next; do
+    mulligan_is_folder "$mulligan_home/$path" && [ -d "${path%/*}" ] && ! mulligan_exists "$path" || continue
+    (cd "$mulligan_home" && mulligan_find "$path" 2>/dev/null || :) | head -n "$mulligan_most_opened" >"$work/tree.list"
+    [ "$(wc -l <"$work/tree.list")" -lt "$mulligan_most_opened" ] || continue
+    ! grep -qE '/(pyvenv\.cfg|conda-meta|\.git)$' "$work/tree.list" || continue
+    cat "$work/tree.list"
+  done >"$work/contents"
+  while mulligan_next; do
+    if mulligan_is_folder "$mulligan_home/$path"; then printf '%s\0' "$path"; fi
+  done <"$work/contents" | mulligan_lines >"$work/opened"
+  mulligan_each 'mkdir -p "$@"' <"$work/opened"
+  mulligan_without "$work/opened" <"$work/links" >"$work/closed"
+  mv "$work/closed" "$work/links"
+  cat "$work/candidates" "$work/contents" | mulligan_without "$work/links" | mulligan_unique >"$work/others"
+}
+mulligan_most_opened=2000
+
 mulligan_link_others() {
   while mulligan_next; do mulligan_live_entries "$path"; done <"$work/places" | mulligan_lines >"$work/live"
   mulligan_without "$work/snapshot" <"$work/live" >"$work/others"
-  mulligan_find . -type d -empty >"$work/empty"
-  # An empty folder is where results go, and one link to it is cheaper than a link to each of them.
+  # Such a folder is where results go. One link to it is cheaper than a link to each, and a walk of it finds them.
+  mulligan_hollow_folders >"$work/hollow"
   while mulligan_next; do
-    if [ "$path" != . ] && [ -d "$mulligan_home/$path" ] && rmdir "$path"; then printf '%s\0' "$path"; fi
-  done <"$work/empty" | mulligan_lines >"$work/links"
+    if [ -d "$mulligan_home/$path" ] && rm -r "$path"; then printf '%s\0' "$path"; fi
+  done <"$work/hollow" | mulligan_lines >"$work/links"
+  mulligan_open_folders
+  case $(command -v mv) in /*) own_mv='' ;; *) own_mv='|mv ' ;; esac # BusyBox's shell may bypass follow.sh.
+  mulligan_code_with 'shutil\.move|\.rename\(|os\.replace\('"$own_mv" >"$work/moves"
   mulligan_link_all <"$work/links"
   while mulligan_next; do
     if [ -d "${path%/*}" ] && mulligan_is_inside "$path" && ! mulligan_exists "$path"; then printf '%s\0' "$path"; fi
@@ -177,7 +242,7 @@ mulligan_wrap_tools() {
   mkdir "$work/bin"
   printf '#!/bin/sh\n%s\n' "$mulligan_follower" >"$work/bin/.follow"
   chmod +x "$work/bin/.follow"
-  for tool in find tar cp rsync du stat gzip gunzip pigz bzip2 xz zstd; do
+  for tool in find grep tar cp mv rsync du stat gzip gunzip pigz bzip2 xz zstd; do
     if mulligan_has "$tool"; then ln -s .follow "$work/bin/$tool"; fi
   done
 }
@@ -187,7 +252,7 @@ mulligan_overlay() {
   export LC_ALL=C
   IFS=' ' work=$mulligan_work
   cd "$MULLIGAN_BUNDLE"
-  for list in others links copied personal; do : >"$work/$list"; done
+  for list in others opened links copied personal; do : >"$work/$list"; done
   [ "$mulligan_home" -ef / ] || mulligan_link_others
   printf %s "$mulligan_outputs" | while mulligan_next; do [ -L "${path%/*}" ] || mkdir -p "${path%/*}"; done
   mulligan_without "$work/links" <"$work/rooted" | mulligan_unique >"$work/absent"

@@ -54,7 +54,8 @@ def bundled(
     home = os.path.normpath(directory) if inside is None and workdir == "." else root
     outputs = [os.path.relpath(output, home) for output in terms.outputs]
     shown = os.path.join(directory, command.path) if isinstance(command, Script) else command
-    hints = read_hints(shown if isinstance(shown, str) else " ".join(shown), inside or ".", root, outputs)
+    text = shown if isinstance(shown, str) else " ".join(shown)
+    hints = read_hints(text, inside or ".", root, outputs)
     names = os.path.realpath(home).strip("/").split("/")[-max(hints.levels_up, 1) :] if site else []
     settings = {
         "nest": "/".join(names) or "bundle",
@@ -64,6 +65,7 @@ def bundled(
         "keeps_outputs": "yes" * terms.keeps_outputs,
         "appended": as_lines(hints.appended),
         "overwritten": as_lines(hints.overwritten),
+        "text": text,
         "warning": terms.warning,
     }
     links = [f"mulligan_link {quote('./' + link)}" for link in bundle.link]
