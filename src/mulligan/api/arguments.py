@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from itertools import islice
+from types import BuiltinMethodType, MethodType
 from typing import Any, Self
 
 from mulligan.api.replays import Consumable, Cursor, OneShot, Stream
@@ -18,6 +19,7 @@ _MOST_ITEMS = 500
 _MOST_COLLECTIONS = 50
 _MOST_TYPES = 2000  # Some programs make classes without end.
 _SIZE_NAMES = ("size", "n", "amt", "length", "nbytes", "num_bytes")
+_BODY_NAMES = ("_data", "data", "body", "files")  # As urllib, requests and botocore call an HTTP request's body.
 
 # It takes a value, and gives the class that puts it back, or the values within it, or nothing.
 _Inspector = Callable[[Any], type[Consumable] | Iterable[object] | None]
@@ -107,7 +109,18 @@ def _inspector_of(kind: type) -> _Inspector:
         return lambda _: Consumable
     if has("__dataclass_fields__"):
         return _fields
-    return _wrapped_stream if has("__getattr__", "__iter__") else _nothing
+    return _wrapped_stream if has("__getattr__", "__iter__") else _inspector_of_holder(kind)
+
+
+def _inspector_of_holder(kind: type) -> _Inspector:
+    """Look inside only what is known to carry a caller's data. A client's own sockets and logs are its business."""
+    if kind in (BuiltinMethodType, MethodType):
+        return _owning_stream
+    if kind.__name__.endswith("Namespace"):
+        return lambda value: getattr(value, "__dict__", {}).values()
+    if kind.__name__.endswith("Request"):
+        return lambda value: [getattr(value, "__dict__", {}).get(name) for name in _BODY_NAMES]
+    return _nothing
 
 
 def _reads_like_a_file(kind: type) -> bool:
@@ -134,6 +147,11 @@ def _wrapped_stream(value: Any) -> type[Consumable] | None:
     with suppress(Exception):
         return Stream if value.closed is False and hasattr(value, "tell") else None
     return None
+
+
+def _owning_stream(method: Any) -> Iterable[object] | None:
+    """Find the stream behind a method such as `stream.read`."""
+    return [method.__self__] if isinstance(method.__self__, io.IOBase) else None
 
 
 def _fields(value: Any) -> Iterable[object]:
