@@ -170,3 +170,23 @@ def test_a_job_that_succeeded_runs_again_with_another_value(project):
     for sample in "ABB":
         with_sample(project, sample, "run", "jobs.yaml")
     assert project.lines("ran") == ["A", "B"]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "runs"),
+    [
+        ("DATA_KEY", ["2024/01/a.csv", "2024/02/b.csv"], 2),
+        ("TEMP", ["300", "310"], 2),
+        ("HOST", ["db1", "db2"], 2),
+        ("LANGUAGE", ["de", "fr"], 2),
+        ("CONDA_ENV", ["old", "new"], 2),
+        ("TEMP", ["/tmp/1", "/tmp/2"], 1),
+        ("MAPS_KEY", ["a1b2c3d4e5f6a7b8c9d0", "0d9c8b7a6f5e4d3c2b1a"], 1),
+    ],
+)
+def test_a_parameter_is_not_taken_for_a_secret_or_for_the_logins(project, name, values, runs):
+    project.jobs({"job": {"run": f'echo "${name}" >> ran'}})
+    for value in values:
+        project.env[name] = value
+        project("run", "jobs.yaml")
+    assert project.lines("ran") == values[:runs]

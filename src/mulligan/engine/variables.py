@@ -31,17 +31,19 @@ _OF_THE_SESSION = (
 )
 # These also differ between a login and cron. Their prefixes are exact, since SESSION or WINDOW may be a parameter.
 _OF_THE_LOGIN = (
-    r"_.*|OLDPWD|SHLVL|LINES|COLUMNS|DISPLAY|KRB5CCNAME|MAIL|STY|REMOTEHOST|INVOCATION_ID|JOURNAL_STREAM|TMP|TEMP"
-    r"|TMPDIR|TMUX|TMUX_PANE|TERM|COLORTERM|NO_COLOR|LS_COLORS|WINDOWID|HOME|USER|LOGNAME|SHELL|HOST|LANG|LANGUAGE|TZ"
+    r"_.*|OLDPWD|SHLVL|LINES|COLUMNS|DISPLAY|KRB5CCNAME|MAIL|STY|REMOTEHOST|INVOCATION_ID|JOURNAL_STREAM"
+    r"|TMPDIR|TMUX|TMUX_PANE|TERM|COLORTERM|NO_COLOR|LS_COLORS|WINDOWID|HOME|USER|LOGNAME|SHELL|LANG|TZ"
     r"|EDITOR|VISUAL|PAGER|PS[1-4]|VIRTUAL_ENV.*|LOADEDMODULES|MODULESHOME|HIST(FILE|SIZE|CONTROL)|(?i:\w+_proxy)"
     r"|(LD_LIBRARY_|LIBRARY_|PKG_CONFIG_|PYTHON|MAN|INFO|MODULE|CLASS|C)?PATH|AWS_ACCESS_KEY_ID"
-    r"|(SSH|XDG|DBUS|TERM|ITERM|VSCODE|GPG|GNOME|KITTY|SYSTEMD|SUDO|LC|CONDA|LMOD)_.*"
+    r"|(SSH|XDG|DBUS|TERM|ITERM|VSCODE|GPG|GNOME|KITTY|SYSTEMD|SUDO|LC|LMOD)_.*"
+    r"|CONDA_(PREFIX.*|EXE|PYTHON_EXE|DEFAULT_ENV|SHLVL|PROMPT_MODIFIER|BACKUP_.*)"
 )
 # An attempt gets these from mulligan, its scheduler or its shell.
 _SUPPLIED = r"(MULLIGAN|SLURM|SLURMD|BASH)_.*|CUDA_VISIBLE_DEVICES|PWD|HOSTNAME|E?UID|PPID|RANDOM|SECONDS|LINENO|IFS"
 # Masking would hide these, which is harmless in a message but would make different work look the same.
 _ONLY_LOOKS_SECRET = (
     r"(?i)(\w+_)?((S3|OBJECT|SAMPLE|SORT|PARTITION|INPUT|OUTPUT|FILE|CACHE|GROUP|JOIN|ROW|DATE)_KEY=[^?@]*|PASS=\d\d?)"
+    r"|(?!\w*(API|SECRET|ACCESS|PRIVATE|TOKEN|PASS))\w+_KEY=[a-z0-9]{1,11}+([-_./=]++[a-z0-9]{0,11}+)*+"  # Short words.
 )
 
 _COMMENT = r"(?m)^[ \t]*#(?!SBATCH).*"
@@ -145,7 +147,8 @@ def _digest_of(name: str) -> int:
     if not (value := os.environ.get(name)):
         return _UNSET
     masked = _masked(name, value)
-    return _ANY_VALUE if masked == MASK or re.fullmatch(_OF_THE_LOGIN, name) else digest(name, masked)
+    is_scratch = name in ("TMP", "TEMP") and value.startswith("/")  # Otherwise it may be a temperature.
+    return _ANY_VALUE if masked == MASK or is_scratch or re.fullmatch(_OF_THE_LOGIN, name) else digest(name, masked)
 
 
 def _masked(name: str, value: str) -> str:
