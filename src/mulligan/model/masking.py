@@ -17,6 +17,7 @@ _SHORTEST_INSIDE_A_WORD = 8
 _LONGEST_SECRET = 32 * 1024  # How far beyond a part of a line to look.
 _LONGEST_COUNT = 4  # Digits, as in MAX_TOKEN=4096.
 _SWITCHES = frozenset({"true", "false", "none", "null", "unset", "enabled", "disabled", "required"})
+_DIGEST_BYTES = 6
 _DIRECTORY_VARIABLES = ("PWD", "OLDPWD")
 
 # The patterns are compiled on first use, so that importing this module costs nothing.
@@ -88,6 +89,19 @@ def mask_part(text: str, start: int, end: int, *environments: Mapping[str, str])
 def mask_name(name: str) -> str:
     """Mask a job's name if it holds a URL, as it does where a table's rows are signed addresses."""
     return mask(name) if "://" in name else name
+
+
+def public_name(name: str) -> str:
+    """Return the name of the row `TABLE/KEY`. A digest keeps apart the keys that differ only in a secret."""
+    if "@" not in name and "=" not in name and "hooks.slack" not in name:  # Masking is slow for a large table.
+        return name
+    table, _, key = name.partition("/")
+    if (masked := mask(key)) == key:
+        return name
+    from hashlib import blake2b
+
+    digest = blake2b(key.encode(errors="replace"), digest_size=_DIGEST_BYTES).hexdigest()
+    return f"{table}/{digest}:{masked}"
 
 
 def _spans_by_form(text: str) -> Iterator[_Span]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from mulligan.model.jobs import Entry, Job
+from mulligan.model.masking import public_name
 from mulligan.model.resources import Resources
 from mulligan.model.template import fill, placeholders
 from mulligan.spec.nodes import Node
@@ -24,7 +25,7 @@ def row_jobs(node: Node, entry: Entry, settings: Settings, flags: Resources, tab
     needs, after_any = _Dependencies(settings.needs), _Dependencies(settings.after_any)
     varies = size is None or needs.vary or after_any.vary
     for line, values in zip(table.lines, table.rows, strict=True):
-        name = f"{entry.name}/{values[table.key]}"
+        name = public_name(f"{entry.name}/{values[table.key]}")
         row = entry.variables(values) if varies else {}
         yield Job(name, entry, size or sizes.of(name, row, line), values, needs.of(row), after_any.of(row))
 
@@ -50,7 +51,8 @@ class _Dependencies:
     def of(self, row: Mapping[str, str]) -> tuple[str, ...]:
         if not self.vary:
             return self._names
-        return tuple(dict.fromkeys(name for template in self._templates if (name := template.filled(row))))
+        names = (name for template in self._templates if (name := template.filled(row)))
+        return tuple(dict.fromkeys(map(public_name, names)))
 
 
 class _RowSizes:
