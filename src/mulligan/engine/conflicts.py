@@ -108,6 +108,8 @@ class Conflicts:
             return None
         if os.path.ismount(path) or not os.access(os.path.dirname(path), os.W_OK):
             return "cannot be moved aside, since it is a mount point or its directory is read-only"
+        if any(output.claim and output.path == path for output in self._book.files.outputs_of(record.id)):
+            return None  # A failed attempt's files are set aside once its cleanup has seen them.
         writer = self._book.files.last_writer(path)
         is_ours = writer is not None and (writer.run_id, writer.job_id) == (self._book.id, record.id)
         if not os.path.isdir(path):

@@ -134,7 +134,7 @@ class Controller:
         self._revision = self._lease.check()
         run = self._book.run()
         if run.rereads != self._rereads and self._plan:
-            self._rereads = run.rereads
+            self._note_reading()
             with (
                 _leaving_attempts_running()
             ):  # To apply the older plan to a ledger that follows a newer would undo that.
@@ -224,6 +224,15 @@ class Controller:
             self._plan = tables.resolve(self._book, plan, pinned)
         except InputError as error:
             self._say(f"The jobs cannot be read again, so the results are those of the jobs as they were. {error}")
+        else:
+            self._note_reading()
+
+    def _note_reading(self) -> None:
+        """Make any command that read the file earlier read it again, so that it cannot bring back an older plan."""
+        run = self._book.run()
+        self._book.note_reading(run)
+        self._book.save_run(run)
+        self._rereads = run.rereads
 
     def _settle_awaited_runs(self) -> None:
         """Record the ends of other runs' attempts that hold outputs of this one, if nobody else is there to do so."""
@@ -320,7 +329,7 @@ class Controller:
 
     def _next_due(self) -> float:
         if self._is_launching:
-            return -inf if self._board.graph.ready else self._dispatcher.next_due()
+            return -inf if self._board.graph.ready or self._board.is_outdated else self._dispatcher.next_due()
         return inf
 
     def _has_business(self) -> bool:

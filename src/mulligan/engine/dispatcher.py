@@ -129,10 +129,18 @@ class Dispatcher:
         if pool.name != queued_for.name and not (pool.backend == queued_for.backend and self._is_open(pool)):
             self._graph.ready.append(node)
             return Served.GONE
+        if self._must_look_again_for(node):
+            return Served.GONE
         if obstacle := self._results.obstacle(node, pool):
             self._stand_back(node, obstacle)
             return Served.GONE
         return Served.GONE if self._launch(node, placement) else Served.NO_ROOM
+
+    def _must_look_again_for(self, node: Node) -> bool:
+        """If so, nothing more is launched until the next step has built the board again and offered the jobs anew."""
+        board = self._board
+        board.is_outdated = board.is_outdated or self._results.calls_for_another_look(node, self._now)
+        return board.is_outdated
 
     def _stand_back(self, node: Node, obstacle: Obstacle) -> None:
         """Give up on a job whose outputs cannot be cleared, or look again later if another attempt holds one."""
@@ -189,7 +197,7 @@ class Dispatcher:
         placement = self._place(node)
         if not placement or self._brakes.must_wait(node, self._now):
             return None, None
-        if not self._results.may_be_queued_early(node, placement.pool):
+        if not self._results.may_be_queued_early(node, placement.pool) or self._must_look_again_for(node):
             return None, None
         return placement, self._graph.parents(node.job, placement.pool.backend)
 

@@ -99,6 +99,7 @@ class Outcomes:
         self._book.forget_attempt(attempt)
         self._board.count_attempt(node.record, -1)
         node.record.stale = attempt.reason
+        self._board.is_outdated |= node.job is None  # A removed row gets its outputs back, which must be set aside.
         if attempt.stop is Stop.CANCEL:
             self._end(node, JobState.CANCELLED, now, note=CANCELLED_BY_OWNER)
         else:

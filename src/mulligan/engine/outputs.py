@@ -27,6 +27,7 @@ _Move = Callable[[str, str], None]
 
 _LONGEST_NAME_BYTES = 180
 _LARGEST_COMPARED = 1 << 30  # The controller does nothing else meanwhile.
+_OF_UNKNOWN_MAKING = (-1, -1)  # As a size and a time, it matches no file.
 _DISPOSABLE = (KeptKind.OWN, KeptKind.PARTIAL, KeptKind.EARLIER)
 
 
@@ -151,10 +152,9 @@ class Outputs:
             if _is_visible(output.path)
             else None
         )
-        is_ours = (
-            (output.claim is Claim.CLEAN or is_published) and contents is not None and not _is_newer(contents, attempt)
-        )
-        output.contents = contents if is_ours else None
+        if contents and _is_newer(contents, attempt):  # Their names still show later whether one has been deleted.
+            contents = dict.fromkeys(contents, _OF_UNKNOWN_MAKING)
+        output.contents = contents if output.claim is Claim.CLEAN or is_published else None
         output.overwritten = False
         self._files.mark_overwritten(output, spares_this_run=output.claim is not Claim.CLEAN)
         for kept in self._kept_from(output):

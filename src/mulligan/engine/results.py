@@ -46,7 +46,7 @@ class Results:
         self._plan = plan
         self._outputs = outputs
         synced = sync(book, plan)
-        self._removed = synced.removed
+        self._removed = synced.removed  # Those whose outputs may still be in place.
         self.nodes = [Node(record, job) for job, record in zip(plan.jobs, synced.records, strict=True)]
         self.paths = JobPaths(plan, book.name)
         self.versions = Versions(book, plan, self.paths, synced.records, uses_snapshots=not is_dry_run)
@@ -54,7 +54,8 @@ class Results:
         self._generated: dict[str, bool] = {}
         if not is_dry_run:
             outputs.restore(book.files.kept_of_returned_rows())
-        findings = Staleness(book, plan, self.nodes, self.paths, self.versions, occasion).find(outputs, synced.digests)
+        self._staleness = Staleness(book, plan, self.nodes, self.paths, self.versions, occasion)
+        findings = self._staleness.find(outputs, synced.digests)
         book.save_jobs(findings.changed.values())
         self.restarted = findings.restarted
 
@@ -88,6 +89,13 @@ class Results:
                 return Obstacle(printable(self._describe_holder(rival.run_id, rival.job_id, output)), rival.run_id)
         problem = None if job.entry.keeps_outputs else self._conflicts.on_the_disk(job, node.record, outputs)
         return Obstacle(printable(problem)) if problem else None
+
+    def calls_for_another_look(self, node: Node, now: float) -> bool:
+        """Say whether files have gone that a job would read, so that it must wait until the run is looked at again.
+
+        A job that was live at the last look may only now have come to wait, so removed rows are dealt with here too.
+        """
+        return self.set_aside_removed_rows() or self._staleness.lacks_an_input(node, now)
 
     def may_be_queued_early(self, node: Node, pool: Pool) -> bool:
         """Say whether a job can wait for its parents in a backend's queue. It cannot if they write its table."""
@@ -150,12 +158,17 @@ class Results:
     def set_aside_removed_rows(self) -> bool:
         """Move the outputs of rows that have left their tables out of the way of dependants. Say whether any moved."""
         has_moved = False
-        for record in self._removed:
+        while self._removed:
+            record = self._removed.pop()
             if record.attempts and record.state not in LIVE and record.table_name in self._gathered_tables:
                 if record.stamps is None:
                     self._outputs.adopt(record, list(self._guess_outputs(record)))
                     record.stamps = 0
                     self._book.save_jobs([record])
+                if any(
+                    output.claim for output in self._book.files.outputs_of(record.id)
+                ):  # Its cleanup is not waited for.
+                    self._outputs.release(record, self._book.attempts(record)[-1])
                 has_moved |= self._outputs.set_aside_removed(record, self.paths.producers)
         return has_moved
 

@@ -6,7 +6,7 @@ A stale job starts over together with all that follows it, so the graph then run
 import os
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from enum import Enum, auto
 from functools import cached_property
 from itertools import accumulate
@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from mulligan.engine.files import changed_at
 from mulligan.engine.graph import Node
 from mulligan.engine.outputs import Outputs, contents_of
-from mulligan.engine.paths import JobPaths, is_within, shares_a_disk
+from mulligan.engine.paths import JobPaths, is_within, lineage, shares_a_disk
 from mulligan.engine.sync import release_held, take_back_if_queued
 from mulligan.engine.versions import Change, Versions
 from mulligan.ledger.book import Book
@@ -29,6 +29,8 @@ from mulligan.model.states import LIVE, JobState
 # How often in a row its own run may make a job stale. People do edit code while it runs, so that is given longer.
 _MOST_LOOPS, _MOST_LOOPS_OF_CODE = 2, 4
 LOOPING = 1000  # As a job's `loops`: it gives up instead of running again.
+_SPACING_PER_JOB = 0.001  # In seconds.
+_GONE = ('its output "', '" is gone')  # Around a path, as the reason for which a job is stale.
 
 
 class Occasion(Enum):
@@ -63,6 +65,7 @@ class Staleness:
         self._reached: set[int] = set()
         self._followed: set[str] = set()
         self._supplied: set[object] = set()
+        self._checked_at: dict[str, float] = {}
         self._overwritten = defaultdict[int, set[str]](set)
         for output in book.files.overwritten_outputs():
             self._overwritten[output.job_id].add(output.path)
@@ -81,6 +84,33 @@ class Staleness:
         for record in release_held((node.record for node in self._nodes), tables):
             self._touch(record)
         return self._findings
+
+    def lacks_an_input(self, node: Node, now: float) -> bool:
+        """Say whether a parent's output has been deleted since the look, so that a job must not be launched yet.
+
+        If another dependant has been launched, that one may have used the file up, as `gzip` does.
+        """
+        assert node.job
+        if self._occasion in (Occasion.ONLY_LOOKING, Occasion.SUPERSEDED) or not self._has_any_outputs:
+            return False
+        names = (name for name in node.job.needs + node.job.after_any if self._take_turn_to_check(name, now))
+        parents = (
+            parent for name in names if not self._has_served_others(name, node) for parent in self._members[name]
+        )
+        return any(
+            self._missing_input(node, parent, may_repeat=False)
+            and not self._is_shared(parent, node)
+            and all(output.contents for output in self._book.files.outputs_of(parent.record.id))
+            for parent in parents
+        )
+
+    def _take_turn_to_check(self, name: str, now: float) -> bool:
+        """Space the checks of a job or table by their cost, so that a large one does not slow every launch."""
+        cost = len(self._members[name]) + len(self._dependants[name])
+        if abs(now - self._checked_at.get(name, -inf)) < cost * _SPACING_PER_JOB:
+            return False
+        self._checked_at[name] = now
+        return True
 
     def _adopt_from_format_1(self, job: Job, record: JobRecord, outputs: Outputs) -> None:
         """What that format did not record counts as unchanged."""
@@ -153,19 +183,21 @@ class Staleness:
             return self._output_gone(job, record)
         return None
 
-    def _output_gone(self, job: Job, record: JobRecord) -> Change | None:
+    def _output_gone(self, job: Job, record: JobRecord, spared: Container[str] = ()) -> Change | None:
+        """Say which of a job's outputs is missing, in whole or in part, not counting the files that are `spared`."""
         for path in (output.path for output in self._paths.outputs(job)):
-            if os.path.isfile(path):
+            if os.path.isfile(path) or path in spared:
                 continue
             known = next((output for output in self._book.files.outputs_of(record.id) if output.path == path), None)
             if os.path.exists(path):
-                lost = (known.contents.keys() - contents_of(path).keys()) if known and known.contents else ()
+                names = (known.contents.keys() - contents_of(path).keys()) if known and known.contents else ()
+                lost = [name for name in names if not any(it in spared for it in lineage(f"{path}/{name}"))]
                 if not lost:
                     continue
                 path = os.path.join(path, min(lost))  # noqa: PLW2901
             elif not (known or (is_within(path, self._paths.directory) and self._ran_here(job, record))):
                 continue  # The controller has never been able to see it.
-            return Change(f'its output "{self._paths.shown(path)}" is gone')
+            return Change(self._paths.shown(path).join(_GONE))
         return None
 
     def _ran_here(self, job: Job, record: JobRecord) -> bool:
@@ -239,9 +271,45 @@ class Staleness:
     def _remake_what_it_reads(self, node: Node) -> None:
         """Bring back the intermediate files that a job needs, if they were deleted."""
         for supplier in self._suppliers(node):
-            record = supplier.record
-            if supplier.job and record.state is JobState.SUCCEEDED and not record.stale:
-                self._settle(supplier, self._output_gone(supplier.job, record))
+            if change := self._missing_input(node, supplier, may_repeat=self._occasion is Occasion.ASKED):
+                self._settle(supplier, change)
+
+    def _missing_input(self, node: Node, supplier: Node, may_repeat: bool) -> Change | None:
+        """Say which output of a supplier must be made again for a job."""
+        record = supplier.record
+        if not (supplier.job and record.state is JobState.SUCCEEDED) or record.stale:
+            return None
+        change = self._output_gone(supplier.job, record, spared=self._pieces[self._glob_with_its_piece(node)])
+        return change if change and (may_repeat or not self._is_used_up(supplier, node)) else None
+
+    def _glob_with_its_piece(self, node: Node) -> str | None:
+        """Return the table of a glob's row whose own file is there. Such a row does not need the other rows' files."""
+        assert node.job
+        name = node.job.entry.name
+        is_piece = name in self._pieces and not node.job.absence
+        return name if is_piece and os.path.exists(self._paths.real(node.job.values[0])) else None
+
+    def _is_used_up(self, supplier: Node, node: Node) -> bool:
+        """Say whether an output was made again and has gone again, so that to go on remaking it could be a loop.
+
+        That is bounded if the job has had its turn with the file, and either was edited since or is its only reader.
+        """
+        record = supplier.record
+        reasons = [attempt.reason or "" for attempt in self._book.attempts(record)[record.granted_after :]]
+        if not any(reason.startswith(_GONE[0]) for reason in reasons):
+            return False
+        return not (self._has_had_its_turn(node) and (node.record.stale or not self._is_shared(supplier, node)))
+
+    def _is_shared(self, supplier: Node, node: Node) -> bool:
+        return any(self._has_served_others(name, node) for name in (supplier.record.name, supplier.record.table_name))
+
+    def _has_served_others(self, name: str | None, node: Node) -> bool:
+        return any(other is not node and self._has_had_its_turn(other) for other in self._dependants.get(name, ()))
+
+    def _has_had_its_turn(self, node: Node) -> bool:
+        """Say whether a job has been launched since its parents last were."""
+        assert node.job
+        return bool(node.record.attempts) and node.record.parent_attempts == self._versions.parent_attempts(node.job)
 
     def _suppliers(self, node: Node) -> Iterator[Node]:
         """Yield a job's parents, and the jobs that make files which it is known to read, each once in a look."""
@@ -254,9 +322,10 @@ class Staleness:
         if table := self._plan.table_sources.get(job.entry.name):
             read.append(self._paths.real((job.values[0] or table.path) if table.is_glob else table.path))
         names += (producer.name for path in read for producer in self._paths.producers_of(path))
+        glob = self._glob_with_its_piece(node)
         for name in names:
-            if name not in self._supplied:
-                self._supplied.add(name)
+            if (name, glob) not in self._supplied:
+                self._supplied.add((name, glob))
                 yield from self._members[name]
 
     def _has_dependants(self, job: Job) -> bool:
@@ -281,6 +350,15 @@ class Staleness:
         for node in self._nodes:
             found[node.record.name].append(node)
             found[node.record.table_name].append(node)
+        return found
+
+    @cached_property
+    def _pieces(self) -> dict[str | None, set[str]]:
+        """The files that are the rows of each table that is a glob."""
+        found: dict[str | None, set[str]] = {None: set()}
+        for name, table in self._plan.table_sources.items():
+            if table.is_glob and table.parents and table.rows:
+                found[name] = {self._paths.real(row[0]) for row in table.rows.values}
         return found
 
     @cached_property
