@@ -9,11 +9,17 @@ from msgspec.structs import replace
 
 from mulligan import policy
 from mulligan.backends.protocol import Withdrawn
+from mulligan.engine import versions
 from mulligan.engine.board import Board
 from mulligan.engine.fleet import Fleet
 from mulligan.engine.lessons import Lessons
+from mulligan.engine.outputs import Outputs
+from mulligan.engine.staleness import Staleness
+from mulligan.engine.versions import Versions
 from mulligan.ledger import lease
 from mulligan.ledger.book import Book
+from mulligan.ledger.layout import remove_tree
+from mulligan.ledger.records import KeptKind
 from mulligan.model.learning import Refund
 
 MOST_SEEDS = 300
@@ -90,6 +96,56 @@ def believes_any_exit_0(patch):
     patch.setattr("mulligan.model.evidence.Evidence.succeeded", property(lambda evidence: evidence.exit_code == 0))
 
 
+def does_not_set_outputs_aside(patch):
+    real = Outputs._move_aside
+
+    def move_aside(outputs, job, path, label):
+        return () if label == "before" else real(outputs, job, path, label)
+
+    patch.setattr(Outputs, "_move_aside", move_aside)
+
+
+def leaves_partial_files(patch):
+    patch.setattr(Outputs, "_record_failure", lambda *_: None)
+
+
+def ignores_the_reruns_of_parents(patch):
+    patch.setattr(Staleness, "_parents_change", lambda *_: None)
+    patch.setattr(Staleness, "_follow_to", lambda *_: None)
+
+
+def ignores_sources(patch):
+    patch.setattr(Versions, "files_change", lambda *_: None)
+
+
+def ignores_deleted_outputs(patch):
+    patch.setattr(Staleness, "_output_gone", lambda *_, **__: None)
+
+
+def leaves_removed_rows_in_place(patch):
+    patch.setattr(Outputs, "set_aside_removed", lambda *_: False)
+
+
+def does_not_read_tables_again(patch):
+    patch.setattr(Board, "pending_tables", lambda board: [])
+
+
+def takes_a_touch_for_a_change(patch):
+    patch.setattr(versions, "is_same", lambda old, new: old.modified == new.modified)
+
+
+def deletes_kept_files_before_a_success(patch):
+    def delete(_, outputs, job, path, place, kind):
+        if kind is KeptKind.OWN:
+            remove_tree(place)
+
+    after(patch, Outputs, "_keep", delete)
+
+
+def takes_any_file_for_its_own(patch):
+    patch.setattr(Outputs, "_kind_of", lambda *_: KeptKind.OWN)
+
+
 PLANTED = [
     (launches_before_committing, "intent first"),
     (takes_what_it_finds_for_never_started, "once at a time"),
@@ -106,6 +162,18 @@ PLANTED = [
     (does_not_pass_on_stops, "stall"),
     (believes_any_exit_0, "order"),
 ]
+PLANTED_IN_PIPELINES = [
+    (does_not_set_outputs_aside, "clean run"),
+    (leaves_partial_files, "no partial files"),
+    (ignores_the_reruns_of_parents, "clean run"),
+    (ignores_sources, "clean run"),
+    (ignores_deleted_outputs, "clean run"),
+    (leaves_removed_rows_in_place, "clean run"),
+    (does_not_read_tables_again, "clean run"),
+    (takes_a_touch_for_a_change, "no rerun"),
+    (deletes_kept_files_before_a_success, "last result"),
+    (takes_any_file_for_its_own, "people's files"),
+]
 
 
 def breaks(seed, promise):
@@ -120,4 +188,10 @@ def breaks(seed, promise):
 @pytest.mark.parametrize(("plant", "promise"), PLANTED)
 def test_a_planted_defect_is_caught(monkeypatch, plant, promise):
     plant(monkeypatch)
-    assert any(breaks(seed, promise) for seed in range(MOST_SEEDS))
+    assert any(breaks(seed, promise) for seed in range(0, 2 * MOST_SEEDS, 2))
+
+
+@pytest.mark.parametrize(("plant", "promise"), PLANTED_IN_PIPELINES)
+def test_a_planted_defect_in_the_handling_of_files_is_caught(monkeypatch, plant, promise):
+    plant(monkeypatch)
+    assert any(breaks(seed, promise) for seed in range(1, 2 * MOST_SEEDS, 2))

@@ -8,12 +8,15 @@ from faults.model.trial import Trial, sweep
 
 pytestmark = pytest.mark.timeout(600)  # On a busy machine.
 
-SEEDS = 200
-# Each once broke a promise: an old plan applied over a newer, a cancel undone or endless, a wrong refund, and so on.
-RARE_SEEDS = (390, 833, 1824, 3162, 4986, 5217, 5430, 5598, 6060, 7219, 9876, 12557, 15655, 16071)
-SWEPT_SEED = 9  # A short one, with failures and a hook.
+SEEDS = 140
+# Each once broke a promise: an old plan applied over a newer, a removed row gathered, and so on.
+RARE_SEEDS = (167, 231, 311, 635, 849, 1665)
+SWEPT_SEED = 267  # A short one, in which a person's files are set aside.
 ACTS = {"run --once", "cancel", "retry", "retry --force", "edit", "interrupt", "clock jump"}
 REACHED = {"lease taken from the living", "job held", "refund for outage", "refund for node", "refund for progress"}
+MEDDLING = {"change a source", "touch a source", "delete an intermediate", "delete a final output", "drop a file"}
+REASONS = "it was edited", "a source changed", "a parent ran again", "its output is gone and wanted"
+RERUNS = {f"rerun since {reason}" for reason in REASONS}
 
 
 def play(trial):
@@ -26,12 +29,14 @@ def play(trial):
 
 def test_every_promise_is_kept_through_every_kind_of_fault():
     struck = sum((play(Trial(seed)).faults.struck for seed in [*range(SEEDS), *RARE_SEEDS]), Counter())
-    assert {*KINDS, *ACTS, *REACHED} - struck.keys() == set()
+    assert {*KINDS, *ACTS, *REACHED, *MEDDLING, *RERUNS} - struck.keys() == set()
+    assert struck["comparison with a clean run"] >= SEEDS / 5
 
 
-def test_a_crash_at_each_commit_and_backend_call_of_one_run():
+def test_a_crash_at_each_commit_backend_call_and_rename_of_one_run():
     crashes = sum((play(trial).crashes for trial in sweep(SWEPT_SEED)), Counter())
     assert crashes.keys() >= {"before commit", "after commit", "reserve", "submit", "after submit", "updates", "close"}
+    assert crashes.keys() >= {"before rename", "after rename", "before deletion", "after deletion"}
 
 
 def test_a_seed_always_gives_the_same_run():

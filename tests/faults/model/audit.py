@@ -5,11 +5,14 @@ from pathlib import Path
 from faults.model.budgets import Budgets
 from faults.model.project import LARGE_TABLE
 from faults.model.seams import SECRET
+from faults.model.staleness import Change
 from faults.model.watch import Cancel, Grant, require
 
 from mulligan.ledger.store import Ledger
 from mulligan.model.causes import Cause
 from mulligan.model.states import JobState, RunState
+
+_CHANGES_IN_A_LOOP = 2
 
 
 def audit(trial):
@@ -20,8 +23,12 @@ def audit(trial):
     require(run.state is not RunState.RUNNING, "ends", "the last `run` left the run unfinished")
     require(not (trial.cluster.running or trial.cluster.queue), "ends", "the run ended with attempts still live")
     states = {job.name: job.state for job, _ in recorded if not job.removed}
-    require(states.keys() == trial.project.jobs.keys(), "none lost", "the ledger's jobs are not those of the file")
     stale = {job.name for job, _ in recorded if job.stale and job.state is JobState.SUCCEEDED and not job.removed}
+    if trial.files:
+        trial.files.require_nothing_lost()
+        trial.files.require_nothing_partial()
+        _allow_for_unread_tables(trial.project, states, stale)
+    require(states.keys() == trial.project.jobs.keys(), "none lost", "the ledger's jobs are not those of the file")
     is_whole = set(states.values()) == {JobState.SUCCEEDED} and not stale
     require((run.state is RunState.SUCCEEDED) == is_whole, "true ledger", f"the run is recorded as {run.state}")
     for job, attempts in recorded:
@@ -32,7 +39,10 @@ def audit(trial):
         budgets.require_none_overspent()
         budgets.require_growth_kept()
         if not job.removed:
-            _require_a_deserved_end(trial, job.name, states, stale, budgets)
+            if job.state is JobState.FAILED and job.note:
+                _require_a_deserved_refusal(trial, job)
+            else:
+                _require_a_deserved_end(trial, job.name, states, stale, budgets)
             _require_its_hooks(trial, job)
             has_hung = any(execution.fate.hangs for execution in trial.watch.executions(job.name))
             require(trial.clock_has_jumped or not has_hung, "stall", f"{job.name} hung until its time limit")
@@ -42,10 +52,18 @@ def audit(trial):
     _require_privacy(Path(trial.project.state))
 
 
+def _allow_for_unread_tables(project, states, stale):
+    """A glob has no true rows while the job that writes it has yet to succeed."""
+    for table in project.document["jobs"]:
+        split = project.split_of(table)
+        if split and (states[split] is not JobState.SUCCEEDED or split in stale):
+            project.pieces[split] = [job.partition("/")[2] for job in states if job.startswith(f"{table}/")]
+
+
 def _require_a_true_history(trial, book, job, attempts):
     executions = trial.watch.executions(job.name)
     started = [key for key, attempt in attempts.items() if attempt.started]
-    require(started == [it.key for it in executions], "true ledger", f"{job.name}'s attempts are not those that ran")
+    require(started == [it.key for it in executions], "true ledger", f"{job.name} ran other than {started}")
     for execution in executions:
         attempt = attempts[execution.key]
         facts = attempt.node, attempt.started, attempt.ended, book.layout.log(job, attempt)
@@ -90,6 +108,15 @@ def _require_a_deserved_end(trial, job, states, stale, budgets):
         JobState.HELD: state is JobState.HELD and _is_wholly_broken(trial, job.partition("/")[0]),
     }
     require(is_deserved.get(state), "none lost", f"{job} ended {state} for no reason")
+
+
+def _require_a_deserved_refusal(trial, job):
+    """A job gives up without an attempt if a person's file is in its directory, or if its sources keep changing."""
+    count = trial.watch.staleness.count
+    is_in_the_way = count(Change.INTRUSION, job.name) and "did not make" in job.note
+    is_restless = count(Change.SOURCE, job.name) >= _CHANGES_IN_A_LOOP and "keeps making it stale" in job.note
+    require(is_in_the_way or is_restless, "no early end", f"{job.name} was refused: {job.note}")
+    trial.faults.struck["job refused"] += 1
 
 
 def _require_a_true_success(trial, job, is_recorded_as_stale):

@@ -38,7 +38,7 @@ class Budgets:
             if isinstance(event, Grant):
                 executions = []
             elif isinstance(event, Execution):
-                if event.change:
+                if event.change or event.has_returned:
                     executions = []
                 self._require_allowed(event, executions)
                 executions.append(event)

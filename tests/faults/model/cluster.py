@@ -31,6 +31,7 @@ class Execution:
     decided_at: int | None = None  # The moment at which its intent was recorded.
     began_at: int | None = None  # The moment at which it started.
     change: str | None = None  # How its job differed from what it was at the execution before.
+    has_returned: bool = False  # Its row was withdrawn and put back since the execution before.
 
     def __str__(self):
         if self.launch is None:
@@ -101,6 +102,8 @@ class Cluster:
         execution.started, execution.node, execution.fate = self._scheduler.now, node, fate
         execution.began_at = self._trial.moment()
         self._trial.watch.starting(execution)
+        if self._trial.files and node:
+            self._trial.files.start(execution)
         self.queue.remove(execution)
         self.running.append(execution)
         self._report(execution, Started(execution.key, execution.started, node, execution.backend_id))
@@ -110,6 +113,8 @@ class Cluster:
         if execution.ended is None:
             execution.fate, launch = fate, execution.launch
             self.running.remove(execution)
+            if self._trial.files and execution.node:
+                self._trial.files.end(execution)
             self.checkpoints[launch.checkpoint] += fate.makes_progress
             evidence = fate.evidence(
                 limits=launch.handle.resources,

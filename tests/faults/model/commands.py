@@ -57,13 +57,13 @@ def retry(trial, force, mode):
             _drive(trial, book, lease, plan, mode)
 
 
-def exit_status(command):
-    """Any other exception would be a traceback, and fails the trial."""
+def refusal(command):
+    """Run a command, and return the message with which it was refused. Any other exception fails the trial."""
     try:
         command()
     except (BusyError, InputError) as error:
-        return 3 if isinstance(error, BusyError) else 2
-    return 0
+        return str(error)
+    return None
 
 
 def _drive(trial, book, lease, plan, mode):
@@ -72,9 +72,19 @@ def _drive(trial, book, lease, plan, mode):
         with lease:
             process.controller = Controller(book, lease, plan, mode, Observer(), world=ModelWorld(trial, _TICKS[mode]))
             process.was_stopped |= mode is Mode.SETTLE
+            process.began_at = trial.moment()
             process.controller.drive()
     finally:
         process.controller = None
+    if trial.files and mode is Mode.DRIVE and book.run().state is RunState.SUCCEEDED and _has_seen_everything(trial):
+        trial.files.require_as_a_clean_run()
+
+
+def _has_seen_everything(trial):
+    """Say whether the command that is ending has read the files since they last changed, and has had the last word."""
+    process = trial.process
+    is_up_to_date = trial.watch.changed_at < process.read_at and trial.files.deleted_at < process.began_at
+    return is_up_to_date and trial.watch.is_holder(process)
 
 
 @contextmanager

@@ -41,6 +41,9 @@ class Fates:
         self._outage, self.drought = self._spell(0.4 if has_a_crowd else 0.1), self._spell(0.4)
         self._broken_table = "j0" if dice.random() < (0.3 if has_a_crowd else 0.1) else None
         self._doom, self._hooks_lost = {}, 0
+        # A pipeline's jobs are briefer and luckier, so that it often succeeds several times between people's changes.
+        self._longest = 8 if project.has_files else 30
+        self._chance_of_doom = 0.01 if project.has_files else 0.15
 
     def of_hook(self):
         cause = self._dice.choice([None, None, None, Cause.ERROR, Cause.NODE])
@@ -59,12 +62,12 @@ class Fates:
             return Fate(launch.handle.resources.time, Cause.TIMEOUT, hangs=True)
         cause = self._cause(launch)
         log = {Cause.ERROR: dice.choice(_BUGS), Cause.TRANSIENT: _RESET}.get(cause, "")
-        return Fate(dice.uniform(1, 30), cause, log, makes_progress=bool(cause) and dice.random() < 0.1)
+        return Fate(dice.uniform(1, self._longest), cause, log, makes_progress=bool(cause) and dice.random() < 0.1)
 
     def _cause(self, launch):
         dice, handle = self._dice, launch.handle
         if launch.job not in self._doom:
-            self._doom[launch.job] = dice.choice(_FOR_EVER) if dice.random() < 0.15 else None
+            self._doom[launch.job] = dice.choice(_FOR_EVER) if dice.random() < self._chance_of_doom else None
         if handle.pool.spot and dice.random() < self._preemptions:
             return Cause.PREEMPTED
         doom = self._doom[launch.job]

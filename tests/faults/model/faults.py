@@ -8,6 +8,7 @@ from collections import Counter
 _RATES = {
     # At each point: a commit or a backend call.
     "crash": (0.003, 0.02),
+    "crash at a file": (0.1, 0.3),  # At each rename or deletion.
     "freeze": (0.002, 0.01),
     "order at a point": (0.003, 0.02),
     # For each request or poll.
@@ -21,7 +22,7 @@ _RATES = {
     "late report": (1,),
 }
 KINDS = tuple(_RATES)
-_MOST = {"crash": 12, "freeze": 3, "order at a point": 6}
+_MOST = {"crash": 12, "crash at a file": 8, "freeze": 3, "order at a point": 6}
 
 
 class Faults:

@@ -14,7 +14,7 @@ import pytest
 from faults.model.backend import BACKENDS
 
 from mulligan.backends.registry import backend_class
-from mulligan.engine import runs
+from mulligan.engine import files, outputs, runs
 from mulligan.model.pools import BackendSchema
 from mulligan.spec import load_plan
 
@@ -67,7 +67,7 @@ def installed(trial):
         patch.setattr(sqlite3, "connect", partial(_Connection, trial))
         _track_locks(patch, trial)
         _track_readings(patch, trial)
-        _track_renames(patch, trial)
+        _track_files(patch, trial)
         patch.setenv("API_TOKEN", SECRET)
         yield
 
@@ -90,14 +90,32 @@ def _track_readings(patch, trial):
     patch.setattr(runs, "plan_from", plan_from)
 
 
-def _track_renames(patch, trial):
+def _track_files(patch, trial):
+    """Give files virtual times, and let a process die before and after each rename and deletion."""
     real_rename = os.rename
+    real_move = outputs._move
+    real_remove = outputs.remove_tree
 
     def rename(old, new):
         trial.cluster.checkpoints.pop(old, None)  # A checkpoint is only a number, kept by its directory's name.
+        if not os.path.lexists(old):
+            raise FileNotFoundError(old)
+        trial.point("before rename")
         real_rename(old, new)
+        trial.disk.note_change(old)
+        trial.disk.note_change(new)
+        trial.point("after rename")
+
+    def remove_tree(path):
+        trial.point("before deletion")
+        real_remove(path)
+        trial.files.require_nothing_lost()
+        trial.point("after deletion")
 
     patch.setattr(os, "rename", rename)
+    patch.setattr(outputs, "_move", lambda _, path, place: real_move(rename, path, place))
+    patch.setattr(outputs, "remove_tree", remove_tree)
+    patch.setattr(files, "os", SimpleNamespace(**vars(os) | {"stat": trial.disk.stat}))
 
 
 def _track_locks(patch, trial):

@@ -14,6 +14,10 @@ class Change(Enum):
     GRANT = auto()  # By `retry`.
     NEW = auto()  # It was added to the jobs file.
     DELETION = auto()  # Of its output.
+    INTRUSION = auto()  # A person's file was put at its output, which is no reason to run it again.
+
+
+_DISTURBING = (Change.COMMAND, Change.ROWS, Change.SOURCE, Change.GRANT, Change.NEW)
 
 
 class Staleness:
@@ -40,6 +44,8 @@ class Staleness:
         followed = self._project.parents(job, "after_any")
         if followed and self._unsettled(last.read_at).intersection(followed):
             return "a job that it runs after was to run again"  # That one may then have been cancelled or blocked.
+        if any(map(self._has_unsure_rows, followed)):
+            return "a parent's rows changed"
         deleted_at = self._latest(Change.DELETION, job)
         if deleted_at > last.began_at and self._is_wanted(job, self._unsettled(deleted_at, ignoring=job)):
             return "its output is gone and wanted"
@@ -48,6 +54,9 @@ class Staleness:
     def awaits_a_parent(self, last):
         """Say whether a parent has had a reason to run since a job's `last` execution, which outdates that too."""
         return not self._unsettled(last.read_at).isdisjoint(self._project.all_parents(last.launch.job))
+
+    def has_returned(self, last):
+        return self._latest(Change.NEW, last.launch.job) > last.read_at
 
     def _own_reason(self, last, command):
         job = last.launch.job
@@ -75,7 +84,7 @@ class Staleness:
             found |= more
 
     def _was_disturbed(self, job, since):
-        if any(self._latest(change, job) > since for change in Change if change is not Change.DELETION):
+        if any(self._latest(change, job) > since for change in _DISTURBING):
             return True
         executions = self._executions(job)
         if not executions:
@@ -89,6 +98,11 @@ class Staleness:
         readers = self._project.dependants(job)
         is_final = not readers & self._project.jobs.keys()
         return is_final or any(reader in unsettled or not self._has_succeeded(reader) for reader in readers)
+
+    def _has_unsure_rows(self, job):
+        """Say whether a job's table is a glob over files that are not the whole work of a success."""
+        split = self._project.split_of(job)
+        return split and (not self._has_succeeded(split) or self.count(Change.INTRUSION, split))
 
     def _is_gone(self, job, since):
         executions = self._executions(job)

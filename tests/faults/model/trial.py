@@ -10,8 +10,11 @@ from tempfile import TemporaryDirectory
 from faults.model import commands, seams
 from faults.model.audit import audit
 from faults.model.cluster import Cluster
+from faults.model.disk import Disk
 from faults.model.fates import Fates
 from faults.model.faults import Faults
+from faults.model.files import Files
+from faults.model.pipeline import Pipeline
 from faults.model.project import Project
 from faults.model.scheduler import EPOCH, Killed, Scheduler
 from faults.model.watch import Watch, require
@@ -24,14 +27,14 @@ _MOST_POINTS, _LONGEST = 20_000, 6 * 3600
 
 
 def sweep(seed):
-    """The seed as it is, and then once with a crash at each of its commits and backend calls."""
+    """The seed as it is, and then once with a crash at each of its commits, backend calls, renames and deletions."""
     yield (plain := Trial(seed))
     for point in range(plain.points):
         yield Trial(seed, crash_at=point + 1)
 
 
 class Trial:
-    """With `crash_at`, the process that reaches that point, counted from 1, is killed there."""
+    """An odd seed's jobs read and write files. With `crash_at`, whoever reaches that point, from 1, is killed there."""
 
     def __init__(self, seed, crash_at=None):
         self.seed, self.crash_at, self._fatal_point = seed, crash_at, crash_at
@@ -49,11 +52,15 @@ class Trial:
     def play(self):
         """Raises BrokenPromiseError, or whatever escaped from the engine."""
         with TemporaryDirectory() as directory:
-            self.project = Project(directory, self.dice)
+            self.disk = Disk(directory, self.scheduler)
+            self.project = Pipeline(directory, self.dice, self.disk) if self.seed % 2 else Project(directory, self.dice)
+            self.files = Files(self) if self.project.has_files else None
             self.cluster = Cluster(self, Fates(self.project, self.dice))
             with closing(Watch(self)) as self.watch, seams.installed(self):
                 for _ in range(self.dice.randint(1, 8) if self._acts else 0):
                     self.scheduler.after(self.dice.uniform(0, self.dice.choice([30, _STORM])), self._act)
+                for _ in range(self.dice.randint(2, 8) if self.files else 0):
+                    self.scheduler.after(self.dice.uniform(0, self.dice.choice([30, _STORM, _STORM])), self._meddle)
                 self.scheduler.after(_STORM, self._calm_down)
                 self._keep_running()
                 self.scheduler.run()
@@ -64,7 +71,8 @@ class Trial:
 
     def story(self):
         for time, *words in self._notes:
-            yield f"{time - EPOCH:9.2f}  {'  '.join(map(str, words))}"
+            text = "  ".join(map(str, words)).replace(self.project.directory, ".")
+            yield f"{time - EPOCH:9.2f}  {text}"
 
     def note(self, *words):
         self._notes.append((self.scheduler.now, *words))
@@ -87,7 +95,8 @@ class Trial:
         self.points += 1
         is_in_time = self.points < _MOST_POINTS and self.scheduler.now < EPOCH + _LONGEST
         require(is_in_time, "ends", "the run goes on for ever")
-        if self.faults.strikes("crash") or self.points == self._fatal_point:
+        kind = "crash at a file" if name.endswith(("rename", "deletion")) else "crash"
+        if self.faults.strikes(kind) or self.points == self._fatal_point:
             self.note(process, "is killed at", name)
             self.crashes[name] += 1
             process.is_dead = True
@@ -122,13 +131,16 @@ class Trial:
             self.scheduler.after(10, self._keep_running)
         else:
             self.project.mend()
+            if self.files:
+                self.files.rescue_notes()
             self._start("last run", self._last_run, then=self._run_again_if_killed)
 
     def _gap(self):
         return self.dice.uniform(0, self.dice.choice([2, 60, 60])) if self.watch.is_unfinished() else _STORM
 
     def _last_run(self):
-        require(not commands.exit_status(partial(commands.run, self, Mode.DRIVE)), "takeover", "`run` was refused")
+        refusal = commands.refusal(partial(commands.run, self, Mode.DRIVE))
+        require(not refusal, "takeover", f"`run` was refused: {refusal}")
 
     def _run_again_if_killed(self):
         if self.process.is_dead:
@@ -145,7 +157,7 @@ class Trial:
         def main():
             self.note(self.process, "starts")
             with suppress(Killed):
-                self.note(self.process, "exits", commands.exit_status(command))
+                self.note(self.process, "exits", commands.refusal(command) or "")
             then()
 
         self.faults.struck[name] += 1
@@ -174,6 +186,13 @@ class Trial:
             self.note("edit", self.project.edit())
         if self.dice.random() < 0.5:  # A person edits in order to do something.
             self.scheduler.after(self.dice.uniform(0, 3), self.dice.choice([self._cancel, self._retry, self._run]))
+
+    def _meddle(self):
+        """Change a pipeline's files, and mostly then ask for it to be brought up to date."""
+        files = self.files
+        self.dice.choice([self._edit, files.change_a_source, files.delete_an_output, files.drop_a_file])()
+        if self.dice.random() < 0.7:
+            self.scheduler.after(self.dice.uniform(0, 5), self.dice.choice([self._run, self._run, self._retry]))
 
     def _interrupt(self):
         for process in self.scheduler.processes:

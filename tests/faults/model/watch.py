@@ -15,6 +15,7 @@ from mulligan.model.errors import BusyError
 
 _LEASE = 60.0
 _OVERSLEPT = 6.0
+_LIVE = "SELECT name, key FROM attempts JOIN jobs ON jobs.id = job_id WHERE attempts.ended IS NULL"
 _UNFINISHED = "SELECT key FROM attempts WHERE ended IS NULL UNION SELECT key FROM hooks WHERE ended IS NULL"
 
 
@@ -50,6 +51,7 @@ class Watch:
         self.hooks = []
         self.was_interrupted = False
         self.was_run_cancelled = False
+        self.changed_at = -1  # The moment at which a person last changed a file.
         self._holder, self._generation, self._contenders = None, [], []
         self._connect, self._ledger = sqlite3.connect, None
 
@@ -87,12 +89,26 @@ class Watch:
 
     def require_cleanup(self, execution):
         job, number = execution.launch.job, execution.launch.env["MULLIGAN_ATTEMPT"]
-        if "cleanup" in self._project.entry_of(job) and not execution.has_succeeded:
+        has_a_hook = "cleanup" in self._project.entry_of(job) and not self.staleness.has_returned(execution)
+        if has_a_hook and not execution.has_succeeded:  # A row has no hooks while it is withdrawn.
             require(self.has_run_hook("cleanup", job, number), "hooks", f"no cleanup followed {execution}")
+
+    def live_executions(self):
+        """Return those that the ledger has as unfinished, by job. They may not have been submitted yet."""
+        return {job: self._cluster[key] for job, key in self._committed(_LIVE)} if self._holder else {}
+
+    def is_holder(self, process):
+        return process is self._holder
+
+    def note(self, change, jobs):
+        moment = self._trial.moment()
+        self.staleness.note(change, jobs, moment)
+        if change is not Change.GRANT:
+            self.changed_at = moment
 
     def granted(self, jobs, is_forced):
         self._trial.note("granted", jobs)
-        self.staleness.note(Change.GRANT, jobs, self._trial.moment())
+        self.note(Change.GRANT, jobs)
         for job in jobs:
             self.histories[job].append(Grant(is_forced))
 
@@ -109,14 +125,14 @@ class Watch:
         project = self._project
         before = {job: (entry["run"], project.all_parents(job)) for job, entry in project.jobs.items()}
         yield
-        moment = self._trial.moment()
+        self.changed_at = self._trial.moment()
         for job, entry in project.jobs.items():
             if job not in before:
-                self.staleness.note(Change.NEW, [job], moment)
+                self.note(Change.NEW, [job])
             elif entry["run"] != before[job][0]:
-                self.staleness.note(Change.COMMAND, [job], moment)
+                self.note(Change.COMMAND, [job])
             elif project.all_parents(job) != before[job][1]:
-                self.staleness.note(Change.ROWS, [job], moment)
+                self.note(Change.ROWS, [job])
 
     def interrupted(self):
         self.was_interrupted = True
@@ -140,6 +156,7 @@ class Watch:
         self._require_order(execution)
         if earlier:
             execution.change = self.staleness.reason(earlier[-1], launch.command)
+            execution.has_returned = self.staleness.has_returned(earlier[-1])
             self._require_no_needless_rerun(execution)
             self.require_cleanup(earlier[-1])
             is_reverted = version_of(launch.command) < version_of(earlier[-1].launch.command)
@@ -197,9 +214,13 @@ class Watch:
     def _require_no_cancel(self, execution):
         version = version_of(execution.launch.command)
         for event in self.since(execution.launch.job, lambda event: isinstance(event, Grant)):
-            if isinstance(event, Cancel):
+            if isinstance(event, Cancel) and not self._came_too_late(event, execution.launch.job):
                 is_allowed = execution.key in event.live or version > event.version
                 require(is_allowed, "cancel", f"{execution} was launched after its job was cancelled")
+
+    def _came_too_late(self, cancel, job):
+        """A job that succeeds in spite of a cancel is like any other success, and so can become stale."""
+        return any(it.has_succeeded and it.key in cancel.live for it in self.executions(job))
 
     def _require_room(self, execution):
         pool = execution.launch.handle.pool
