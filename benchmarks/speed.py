@@ -117,6 +117,21 @@ def at_scale(rounds):
     measure([MULLIGAN, "cancel"], directory)
 
 
+def idle_with_outputs(rounds, count=100_000):
+    """Time an idle `--once` on finished jobs, with one output each and without, in turns."""
+    directories = {}
+    for title, keys in ("without outputs", ""), ("with outputs", ", outputs: ['out/{n}/result']"):
+        jobs = "jobs: {t: {each: rows.csv, run: [touch, 'out/{n}/result']" + keys + "}}"
+        directory = directories[title] = prepared(files(count) | {"jobs.yaml": jobs})
+        for number in range(count):
+            os.makedirs(f"{directory}/out/{number}")
+        measure(commands(2)["mulligan"], directory, 3600)
+    for argv in ["run", "jobs.yaml", "--once"], ["run", "jobs.yaml"]:
+        runs = [[measure([MULLIGAN, *argv], it) for it in directories.values()] for _ in range(rounds)]
+        for title, column in zip(directories, zip(*runs, strict=True), strict=True):
+            print(f"| An idle `{' '.join(argv)}`, {title} | {cell(column, True)} |", flush=True)
+
+
 def look_at(directory, title, rounds):
     for argv in ["status"], ["why"], ["run", "jobs.yaml", "--once"]:
         runs = [measure([MULLIGAN, *argv], directory) for _ in range(rounds)]
@@ -126,3 +141,4 @@ def look_at(directory, title, rounds):
 if __name__ == "__main__":
     beside_the_peers(int(sys.argv[1]) if sys.argv[1:] else 3)
     at_scale(3)
+    idle_with_outputs(5)

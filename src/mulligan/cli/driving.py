@@ -38,7 +38,7 @@ def drive_jobs(ledger: Ledger, book: Book, lease: Lease, plan: Plan, style: Styl
             if style.as_json:
                 status.show_json(book)
             else:
-                summary.show(book, Hints(ledger, book))
+                summary.show(book, Hints(ledger, book), plan.max_cost)
     if interrupted:
         return interrupted
     return int(state is not RunState.SUCCEEDED if state is not RunState.RUNNING else any(counts[it] for it in GAVE_UP))

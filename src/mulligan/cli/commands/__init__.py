@@ -1,6 +1,7 @@
 """One module for each command, imported only when it is the one asked for."""
 
 import errno
+import os
 import signal
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ import click
 from mulligan import __version__
 from mulligan.cli.terminal import say
 from mulligan.model.errors import BusyError, MulliganError
+from mulligan.model.masking import mask
 from mulligan.model.text import did_you_mean
 
 if TYPE_CHECKING:
@@ -61,7 +63,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except MulliganError as error:
-            say(*str(error).split("\n"))
+            say(*mask(str(error), os.environ).split("\n"))
             ctx.exit(_BUSY if isinstance(error, BusyError) else _BAD_INPUT)
         except KeyboardInterrupt:
             ctx.exit(-signal.SIGINT)

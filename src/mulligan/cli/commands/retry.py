@@ -80,8 +80,8 @@ def retry(
             _require_the_same_environment(book)
         archives = snapshots.take(book, plan)
         with book.transaction():
-            if not jobs:
-                snapshots.shelf_of(book).pin(archives)  # First, since a job may be stale only in the new one.
+            # A job may be stale only in the new snapshot. Named jobs may be refused, and then nothing changes.
+            snapshots.shelf_of(book).pin({} if jobs else archives)
             names = [job.name for job in _choose(book, plan, jobs, force) if _has_cause(book, job, causes)]
             granted = orders.retry(book, plan, names, Resources(memory=memory, time=time), pool, force)
             snapshots.shelf_of(book).pin(archives)

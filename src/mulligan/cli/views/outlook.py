@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from itertools import groupby
 from math import inf
@@ -13,6 +13,9 @@ from msgspec.structs import asdict
 from mulligan import policy
 from mulligan.cli import terminal
 from mulligan.engine.deadlines import moment
+from mulligan.engine.diagnosing import masked_document
+from mulligan.engine.dry_run import DryRun
+from mulligan.ledger.reports import group_reasons
 from mulligan.model.causes import Cause
 from mulligan.model.jobs import Command, Job, Plan, Script
 from mulligan.model.resources import DIMENSIONS, NOTHING, Resources, describe
@@ -49,14 +52,17 @@ class Outlook:
         if plan.deadline:
             terminal.show(f"Started now, its deadline is {terminal.local_time(moment(plan.deadline, time.time()))}.")
 
-    def documents(self) -> Iterator[dict[str, Any]]:
+    def documents(self, reasons: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+        """Yield each job as JSON. `reasons` has those that would run now."""
         for job in self._plan.jobs:
             worst, command = self._worst_case(job), _filled(job)
             yield {
                 "name": job.name,
-                "command": None if isinstance(command, Script) else command,
+                "would_run": job.name in reasons,
+                "reason": reasons.get(job.name),
+                "command": None if isinstance(command, Script) else masked_document(command, job),
                 "script": command.path if isinstance(command, Script) else None,
-                "row": job.row,
+                "row": masked_document(job.row, job),
                 "needs": job.needs,
                 "after_any": job.after_any,
                 "resources": asdict(job.resources),
@@ -79,7 +85,7 @@ class Outlook:
     def _facts(self, job: Job) -> Iterator[tuple[str, str]]:
         worst, terms = self._worst_case(job), self._terms
         if job.entry.command:
-            yield "run", _one_line(_filled(job))
+            yield "run", _one_line(masked_document(_filled(job), job))
         for label, names in ("needs", job.needs), ("after any", job.after_any):
             if names:
                 yield label, terminal.some(names, 6)
@@ -92,6 +98,23 @@ class Outlook:
         yield "retries", "as above" if retries == self._retries_shown else retries
         self._retries_shown = retries
         yield "at worst", _attempts(worst.attempts, worst.cost) + _growth(job.resources, worst.resources)
+
+
+def describe_dry_run(dry_run: DryRun) -> Iterator[str]:
+    """Yield a line for each job or table that would run, and then for each that would keep the run from succeeding."""
+
+    def lines(reasons: Mapping[str, str]) -> Iterator[str]:
+        jobs = ((job.table, job.name, reasons[job.name]) for job in dry_run.plan.jobs if job.name in reasons)
+        return (f"  {line}" for line in group_reasons(jobs))
+
+    yield f"Would run now: {plural(len(dry_run.reasons), 'job')}" if dry_run.reasons else "Nothing would run now."
+    yield from lines(dry_run.reasons)
+    for job in dry_run.plan.jobs:
+        if job.absence and not job.absence.is_allowed and job.name not in dry_run.obstacles:
+            yield f"  {job.absence.table}: its rows are read once its dependencies have run"
+    if dry_run.obstacles:
+        yield "The run would not succeed:"
+        yield from lines(dry_run.obstacles)
 
 
 def _retries(terms: policy.Terms) -> str:

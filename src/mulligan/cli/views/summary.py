@@ -20,8 +20,10 @@ from mulligan.model.units import format_duration
 _MOST_GROUPS = 10
 
 
-def show(book: Book, hints: Hints) -> None:
+def show(book: Book, hints: Hints, max_cost: float | None) -> None:
     show_headline(book)
+    if max_cost is not None and (book.cost() or 0) > max_cost:
+        terminal.show(f"It has passed its max_cost of {terminal.money(max_cost)}.")
     show_details(book, hints)
 
 
