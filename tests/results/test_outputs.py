@@ -159,7 +159,7 @@ def test_rows_can_publish_into_one_directory(project, run):
         ({"outputs": ["."]}, "contains the jobs file"),
         ({"outputs": [".mulligan"]}, "is the state directory"),
         ({"outputs": ["{mulligan.checkpoint}/../../../x", ".mulligan/x"]}, "in the state directory"),
-        ({"outputs": ["data"], "workdir": "data"}, "is its working directory"),
+        ({"outputs": ["to-data"]}, "is a link to a directory"),
         ({"outputs": ["same"], "each": ["x", "y"]}, 'is also an output of "a/y"'),
         ({"outputs": ["out"]}, 'contains an output of "other"'),
         ({"outputs": ["./out/../out/o"]}, 'is also an output of "other"'),
@@ -177,6 +177,7 @@ def test_an_output_that_cannot_safely_be_moved_is_refused_before_anything_runs(p
     project.write("data/in", "years of history")
     project.write("append.sh", "#!/bin/sh\nlog=data/in\ndate >> $log")
     (project.path / "link").symlink_to("data/in")
+    (project.path / "to-data").symlink_to("data")
     project.jobs({"a": logged() | keys, "other": logged(outputs=["out/o"])})
     assert run(expect=2) == []
     for done in run.output, project("check", "jobs.yaml", expect=2):
@@ -249,3 +250,65 @@ def test_a_job_that_is_renamed_while_it_runs_does_not_start_again(project, run):
     run()
     assert (project.lines("ran"), project.states()) == (["x"], {"new": "succeeded"})
     project("logs", "new")
+
+
+def test_a_job_can_work_in_its_output_directory(project, run):
+    project.jobs(
+        {
+            "a": {
+                "each": ["x"],
+                "run": f"touch $MULLIGAN_ATTEMPT; {FLAKY}",
+                "workdir": "r/{item}",
+                "outputs": ["r/{item}"],
+            }
+        },
+        defaults=QUICKLY,
+    )
+    run()
+    assert os.listdir(project.path / "r/x") == ["2"]
+
+
+def test_a_directory_that_another_job_made_is_kept_and_not_refused(project, run):
+    for name in "old", "new":
+        project.jobs({name: {"run": f"mkdir d; echo {name} > d/f", "outputs": ["d"]}})
+        run()
+    assert project.kept() == ["old\n"]
+
+
+@pytest.mark.parametrize("source", ["inbox", "inbox/*"])
+def test_a_job_that_uses_up_its_sources_runs_once_and_its_result_is_never_deleted(project, run, source):
+    project.jobs({"a": logged("cat inbox/* > o; rm inbox/*", sources=[source], outputs=["o"])})
+    for name in "first", "second":
+        project.write(f"inbox/{name}", name)
+        assert run() == ["a"]
+    assert (project.read("o"), project.kept()) == ("second", ["first"])
+
+
+def test_a_result_whose_sources_are_gone_or_that_is_appended_to_is_kept(project, run):
+    project.write("raw/a", "a")
+    project.write("raw/b", "b")
+    gather = logged("cat raw/* > o", sources=["raw"], outputs=["o"])
+    project.jobs({"gather": gather, "add": logged("wc -c < o >> history", needs=["gather"], outputs=["history"])})
+    run()
+    (project.path / "raw/a").unlink()
+    run()
+    assert project.kept() == ["2\n", "ab"]
+
+
+def test_a_file_that_a_failed_attempt_only_moved_is_kept(project, run):
+    os.utime(project.write("inbox/a", "raw"), (0, 0))
+    command = f"mkdir batch; find inbox -type f -exec mv {{}} batch ';'; {FLAKY}"
+    project.jobs({"a": {"run": command, "outputs": ["batch"]}}, defaults=QUICKLY)
+    run()
+    assert project.kept() == ["raw"]
+
+
+def test_a_note_that_a_person_left_in_a_directory_while_it_was_being_made_is_kept(project, run):
+    project.jobs({"a": {"run": f"mkdir d; touch d/$MULLIGAN_ATTEMPT.pt; {until('go')}", "outputs": ["d"]}})
+    controller = project.start("run", "jobs.yaml")
+    wait_until(lambda: project.has("d"))
+    project.write("d/notes.txt", "mine")
+    project.write("go")
+    assert controller.wait() == 0
+    project("retry", "--force", "a")
+    assert project.kept() == ["mine"]

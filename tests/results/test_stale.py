@@ -92,6 +92,8 @@ def test_an_output_that_another_run_wrote_is_made_again(project, run):
         {"run": ["./s.sh"]},
         {"run": "set -u\n# it's a comment\nX=1 nice -n 5 bash -x s.sh | cat"},
         {"run": "cd sub && ../s.sh"},
+        {"run": 'sh "$PWD/$NAME.sh"', "env": {"NAME": "s"}},
+        {"run": "sh sub/outer.sh"},
         {"run": ["sh", "-c", "true; ./s.sh"]},
         {"run": 'sh "$IN"', "inputs": {"IN": "s.sh"}},
         {"run": "sh < s.sh", "sources": ["*.sh"]},
@@ -99,7 +101,7 @@ def test_an_output_that_another_run_wrote_is_made_again(project, run):
     ],
 )
 def test_an_edited_program_or_input_runs_it_again(project, run, job):
-    project.write("sub/file")
+    project.write("sub/outer.sh", '. "$(dirname "$0")/../s.sh"')
     project.jobs({"a": job})
     for version in "112":
         project.write("s.sh", f'#!/bin/sh\necho {version} >> "{project.path}/ran"')
@@ -125,7 +127,7 @@ def test_a_file_added_to_or_taken_from_a_glob_of_sources_runs_it_again(project, 
 
 
 def test_a_source_that_matches_nothing_is_pointed_out(project, run):
-    project.jobs({"a": logged(sources=["ref.fz"])})
+    project.jobs({"first": logged(), "a": logged(sources=["ref.fz"], needs=["first"])})
     run()
     assert '"ref.fz", which matches no file' in run.output.stderr
 
@@ -384,3 +386,123 @@ def test_a_new_nights_run_finishes_the_jobs_of_the_last_and_no_others(project, c
     wait_until(lambda: cron("--name", "tuesday", calls=1) is None or project.status("--run", "monday")["ended"])
     assert sorted(project.lines("ran")) == ["b", "b", "monday x", "monday x", "tuesday y"]
     assert project.status("--run", "monday")["state"] == "succeeded"
+
+
+@pytest.mark.parametrize("keys", [{}, {"bundle": True}])
+def test_a_module_that_its_program_imports_counts_and_no_other(project, run, keys):
+    project.write("main.py", "import os\nfrom tools import (\n    lib,\n)\n")
+    project.write("tools/lib.py", "from . import deep")
+    project.write("tools/deep.py")
+    project.jobs({"a": logged("python3 -B main.py", **keys)})
+    run()
+    project.write("unused.py", "x = 1")
+    assert run() == []
+    project.write("tools/deep.py", "x = 1")
+    assert run() == ["a"]
+
+
+def test_the_file_of_a_globs_row_counts_unless_the_job_itself_changed_it(project, run):
+    project.write("in/a")
+    project.write("in/b")
+    project.jobs({"t": logged('echo seen >> "$item"', each="in/*", key="stem")})
+    assert (run(), run()) == (["t/a", "t/b"], [])
+    project.write("in/b", "new")
+    assert run() == ["t/b"]
+
+
+@pytest.mark.parametrize(
+    "keys", [{"sources": ["bam/*"]}, {"sources": ["bam"]}, {"run": "echo call >> ran; cat bam/* > all"}]
+)
+def test_an_intermediate_file_that_a_later_job_names_is_made_again_for_it(project, run, keys):
+    def write(version):
+        align = logged('echo $item > "bam/$item"', each=["x", "y"], outputs=["bam/{item}"])
+        index = logged(each=["x", "y"], needs=["align/{item}"])
+        call = logged("cat */[xy] > all", needs=["index"], env={"V": version}) | keys
+        project.jobs({"align": align, "index": index, "call": call, "plot": logged(needs=["call"], env={"V": version})})
+
+    write("1")
+    run()
+    (project.path / "bam/x").unlink()
+    assert run() == []
+    write("2")
+    assert run() == ["align/x", "call", "index/x", "plot"]
+    assert project.lines("all") == ["x", "y"]
+
+
+def test_dependants_run_again_when_the_result_that_is_accepted_is_a_new_one(project, run, finished):
+    chain(project, b={"sources": []})
+    project.write("in", "two")
+    project.write("a.out", "by hand")
+    project("accept", "a")
+    assert (run(), project.read("b.out")) == (["b"], "by hand")
+
+
+def test_a_report_runs_again_when_a_failed_row_is_accepted(project, run):
+    project.jobs({"a": logged("exit 1", retry=0), "report": logged(after_any=["a"])})
+    run(expect=1)
+    project("accept", "a")
+    assert run() == ["report"]
+
+
+@pytest.mark.parametrize(("rows", "flags"), [("a,x\nb,y", []), ("a,x", ["--fresh"])])
+def test_an_output_that_is_no_longer_declared_is_not_merged(project, run, rows, flags):
+    work = logged('echo "$id,$group" > "out/$group.$id"', each="t.csv", outputs=["out/{group}.{id}"])
+    project.jobs({"work": work, "merge": logged("cat out/* > all", needs=["work"])})
+    project.write("t.csv", "id,group\na,x\nb,x")
+    run()
+    project.write("t.csv", f"id,group\n{rows}")
+    run(*flags)
+    assert (project.read("all").strip(), project.kept()) == (rows, ["b,x\n"])
+
+
+def test_a_source_inside_a_directory_that_is_updated_in_place_counts(project, run):
+    project.jobs({"a": logged("cp data/in data/index", sources=["data/in"], outputs=["data"], keep_outputs=True)})
+    for version in "12":
+        project.write("data/in", version)
+        assert (run(), run()) == (["a"], [])
+
+
+def test_a_source_that_is_edited_under_an_attempt_and_put_back_is_not_a_success(project):
+    project.write("in", "1")
+    project.jobs({"a": logged(f"{until('go')}; cp in o; {until('end')}", sources=["in"])})
+    controller = project.start("run", "jobs.yaml")
+    wait_until(lambda: project.has("ran"))
+    project.write("in", "2")
+    project.write("go")
+    wait_until(lambda: project.lines("o"))
+    project.write("in", "1")
+    project.write("end")
+    assert (controller.wait(), project.read("o")) == (0, "1")
+
+
+def test_declaring_a_source_or_no_longer_declaring_it_runs_nothing(project, run):
+    project.write("in")
+    project.jobs({"a": logged()})
+    run()
+    for sources in ["in"], [], ["i*"]:
+        project.jobs({"a": logged(sources=sources)})
+        assert run() == []
+    project.write("in", "new")
+    assert run() == ["a"]
+
+
+def test_the_log_of_cron_itself_is_no_source(project):
+    project.jobs({"a": logged(sources=["."], outputs=["ran"], keep_outputs=True)})
+    for _ in range(3):
+        with (project.path / "cron.log").open("a") as log:
+            assert project.start("run", "jobs.yaml", stdout=log, stderr=log).wait() == 0
+    assert project.lines("ran") == ["a"]
+
+
+def test_an_earlier_run_does_not_finish_on_a_later_runs_file(project, cron):
+    command = f'[ "$MULLIGAN_RUN" = tuesday ] || {until("go")}'
+    jobs = {"a": logged("echo $MULLIGAN_RUN > mid", outputs=["mid"]), "slow": {"run": command}}
+    project.jobs(jobs | {"b": logged("cat mid >> seen", needs=["a", "slow"])})
+    wait_until(
+        lambda: project("run", "jobs.yaml", "--once", "--name", "monday") and project.states()["a"] == "succeeded"
+    )
+    project("run", "jobs.yaml", "--name", "tuesday")
+    project.write("go")
+    project.wait_for_rest()
+    cron("--name", "tuesday", calls=2)
+    assert (project.lines("seen"), project.status("--run", "monday")["state"]) == (["tuesday"], "failed")

@@ -157,3 +157,22 @@ def test_a_dsub_task_is_known_by_its_contents(project):
     assert run("C", "NEW") == ["5 C"]
     project("retry", "--force", "tasks/3")
     assert project.lines("ran")[-1] == "3 NEW"
+
+
+def test_pieces_that_an_undeclared_split_left_behind_stop_the_run(project, run):
+    split_work_merge(project, declares=False)
+    project.write("in", "a\nb\n")
+    run()
+    project.write("in", "c\n")
+    assert run(expect=2) == ["split"]
+    assert '"chunks/ab"' in run.output.stderr
+    (project.path / "chunks/ab").unlink()
+    run()
+    assert project.lines("all") == ["c1"]
+
+
+def test_a_parent_that_only_adds_files_is_not_taken_to_have_left_any_behind(project, run):
+    for name in "ab":
+        project.jobs({"fetch": logged(f"mkdir -p in; touch in/{name}"), "t": logged(each="in/*", needs=["fetch"])})
+        run()
+    assert list(project.states()) == ["fetch", "t/in/a", "t/in/b"]

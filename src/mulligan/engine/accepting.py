@@ -5,7 +5,8 @@ import time
 from collections.abc import Collection
 
 from mulligan.engine import orders, tables
-from mulligan.engine.outputs import Outputs
+from mulligan.engine.digests import OUTDATED
+from mulligan.engine.outputs import Outputs, contents_of
 from mulligan.engine.paths import shares_a_disk
 from mulligan.engine.results import Results
 from mulligan.engine.staleness import Occasion
@@ -37,6 +38,10 @@ def accept(book: Book, plan: Plan, names: Collection[str] | None) -> list[JobRec
             raise InputError(f'"{job.name}" is {record.state}. Wait for it, or stop it with `mulligan cancel`.')
         if record.state is not JobState.SUCCEEDED:
             _require_its_outputs(book, results, outputs, job, record)
+    replaced = {name for job, record in chosen if _is_new(book, results, job, record) for name in (job.name, job.table)}
+    outdated = [record for job, record in jobs if not replaced.isdisjoint(job.needs + job.after_any)]
+    for record in outdated:
+        record.parent_attempts = OUTDATED
     for job, record in chosen:
         if record.state is not JobState.SUCCEEDED:
             record.grant(note="its result was accepted")
@@ -46,8 +51,18 @@ def accept(book: Book, plan: Plan, names: Collection[str] | None) -> list[JobRec
         record.loops = 0
         results.versions.record_version(job, record, earlier=record.manifest)
         outputs.adopt(record, results.paths.outputs(job))
-    book.save_jobs(record for _, record in chosen)
+    book.save_jobs([*outdated, *(record for _, record in chosen)])
     return [record for _, record in chosen]
+
+
+def _is_new(book: Book, results: Results, job: Job, record: JobRecord) -> bool:
+    """Say whether the result that is accepted differs from the one that its dependants may have used."""
+    if record.state is not JobState.SUCCEEDED:
+        return True
+    declared = {output.path for output in results.paths.outputs(job)}
+    known = (it for it in (book.files.outputs_of(record.id) if declared else ()) if it.path in declared)
+    present = (it for it in known if os.path.exists(it.path))
+    return any(it.overwritten or (it.contents is not None and it.contents != contents_of(it.path)) for it in present)
 
 
 def _is_worth_accepting(results: Results, job: Job, record: JobRecord) -> bool:

@@ -1,6 +1,7 @@
-"""The files that each job declares, as real paths on the controller's disk."""
+"""The files that each job declares or names, as real paths on the controller's disk."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -9,12 +10,15 @@ from msgspec import Struct
 
 from mulligan.backends.registry import backend_class
 from mulligan.bundles.places import place_of, root_of
+from mulligan.engine.scripts import Scripts
 from mulligan.model.jobs import Entry, Job, Plan, Script
+from mulligan.model.shell import appended_files, expanded, tokens
 from mulligan.model.template import fill, placeholders
 from mulligan.model.transfers import Transfer, is_url
 
 _OF_AN_ATTEMPT = "{mulligan."
-_WILDCARDS = "*?["
+_WILDCARD = re.compile(r"[*?[]")
+_MOST_OUTPUT_ROOTS = 50
 
 
 class Output(Struct, frozen=True, gc=False):
@@ -29,6 +33,7 @@ class Input(Struct, frozen=True, gc=False):
     path: str
     pattern: str | None = None  # The same as a glob, for when no file has that very name.
     is_program: bool = False
+    is_row: bool = False  # The file that a glob found for this row. Nobody declared it, so the job may change it.
 
 
 class JobPaths:
@@ -39,7 +44,10 @@ class JobPaths:
         self._run_name = run_name
         self._real_directories = {"/": "/"}
         self._followers: dict[str, set[str]] = {}
+        self._programs: dict[tuple[str, str], tuple[Input, ...]] = {}
         self.directory = self._real_directory(plan.directory)
+        self._prefix = os.path.join(self.directory, "")
+        self._scripts = Scripts(self.directory)
 
     def outputs(self, job: Job, facts: Mapping[str, str] | None = None) -> list[Output]:
         """Return a job's declared outputs. Those named after an attempt are left out, unless its `facts` are given."""
@@ -47,7 +55,7 @@ class JobPaths:
         if not (entry.outputs or entry.staging.outputs):
             return []
         values = facts or self.values(job)
-        found = [Output(self.real(path)) for path in self._filled(entry.outputs, values)]
+        found = [Output(self.real(path)) for path in _filled(entry.outputs, values)]
         for transfer in _on_disk(entry.staging.outputs, values):
             if not transfer.is_pattern:
                 found.append(Output(self.real(transfer.url), True, transfer.is_directory))
@@ -56,24 +64,38 @@ class JobPaths:
     def inputs(self, job: Job) -> tuple[Input, ...]:
         """Return the files that decide whether a job is stale: its sources, its inputs, and the programs it runs."""
         entry = job.entry
-        found = []
+        table = self._plan.table_sources.get(entry.name)
+        found = [Input(self.real(job.values[0]), is_row=True)] if table and table.is_glob and job.values[0] else []
         if isinstance(entry.command, Script):
-            found.append(Input(self.real(entry.command.path), is_program=True))
+            found += self._with_helpers(self.real(entry.command.path), self._code_directory(job))
         if not (entry.sources or entry.programs or entry.staging.inputs):
             return tuple(found)
         values = self.values(job)
         found += (self._source(template, values) for template in entry.sources)
         found += (self._source(transfer.url, {}) for transfer in _on_disk(entry.staging.inputs, values))
-        for program in self._filled(entry.programs, values):
-            path = self.real(os.path.join(self._code_directory(job), os.path.expanduser(program)))
-            if is_within(path, self.directory) or not os.path.isabs(program):
-                found.append(Input(path, is_program=True))
+        for program in _filled(entry.programs, values):
+            word = expanded(program, self._variables(job)) if "$" in program else program
+            found += self._with_helpers(word, self._code_directory(job))
         return tuple(found)
+
+    def appended(self, job: Job) -> set[str]:
+        """Return the files that a job's command or shell scripts are seen to append to."""
+        variables = self._variables(job)
+        words = {word for text in self._texts(job) for word in appended_files(text, variables)}
+        return {self.real(_joined(self.workdir(job), word)) for word in words}
+
+    def mentioned(self, job: Job) -> set[str]:
+        """Return each word of a job's command and scripts as a glob, in case it names files that the job reads."""
+        variables = self._variables(job)
+        words = {word for text in self._texts(job) for word in tokens(text, variables)}
+        values = self.values(job)
+        patterns = (re.sub(r"\$\{?\w+\}?", "*", fill(word.rpartition("=")[2], values)) for word in words)
+        return {self.real(_joined(self.workdir(job), it)) for it in patterns if re.search(r"\w", it) and "\n" not in it}
 
     def workdir(self, job: Job) -> str:
         if job.entry.workdir == ".":
             return self.directory
-        return self._real_directory(self._joined(fill(job.entry.workdir, self.values(job))))
+        return self._real_directory(_joined(self._plan.directory, fill(job.entry.workdir, self.values(job))))
 
     def values(self, job: Job) -> dict[str, str]:
         """Return what can be filled into a job's templates before it has an attempt."""
@@ -81,14 +103,14 @@ class JobPaths:
 
     def real(self, path: str) -> str:
         """Make a path absolute and resolve its directories. Its last part stays, since a link can be an output."""
-        whole = self._joined(path).rstrip("/")
+        whole = _joined(self._plan.directory, path).rstrip("/")
         directory, _, name = whole.rpartition("/")
         if name in ("", ".", ".."):
             return os.path.realpath(whole or "/")
         return f"{self._real_directory(directory or '/').rstrip('/')}/{name}"
 
     def shown(self, path: str) -> str:
-        return path.removeprefix(os.path.join(self.directory, ""))
+        return path.removeprefix(self._prefix)
 
     @cached_property
     def producers(self) -> Mapping[str, list[Job]]:
@@ -100,14 +122,21 @@ class JobPaths:
                 found[output.path].append(job)
         return dict(found)
 
-    def producers_of(self, path: str) -> Iterator[Job]:
-        """Yield the jobs that declare this path, or a directory that it is in."""
-        for part in lineage(path) if self.producers else ():
-            yield from self.producers.get(part, ())
+    def producers_of(self, path: str) -> Iterator[tuple[str, Job]]:
+        """Yield each declared output that is this path or holds it, with its job."""
+        if path.startswith(self._output_roots):
+            yield from ((part, job) for part in lineage(path) for job in self.producers.get(part, ()))
 
-    def is_made_downstream(self, path: str, entry: str) -> bool:
-        """Say whether a path is an output of this entry of the jobs file, or of one that follows it."""
-        return any(job.entry.name in self.followers(entry) for job in self.producers_of(path))
+    def is_made_downstream(self, path: str, wanted: Input, entry: str) -> bool:
+        """Say whether a file that was found for an input is an output of this entry, or of one that follows it.
+
+        A directory that is updated in place also holds other files, so an input that is named inside one still counts.
+        """
+        for output, job in self.producers_of(path):
+            is_named_inside = job.entry.keeps_outputs and wanted.path != output and is_within(wanted.path, output)
+            if job.entry.name in self.followers(entry) and not (is_named_inside and path != output):
+                return True
+        return False
 
     def followers(self, entry: str) -> set[str]:
         """Return an entry, and all those with a job that depends on one of its jobs, directly or not."""
@@ -128,6 +157,26 @@ class JobPaths:
                 children[entry_of.get(name, name)].add(job.entry.name)
         return children
 
+    @cached_property
+    def _output_roots(self) -> tuple[str, ...]:
+        """Every output starts with one of these, which rules most paths out without listing any row's outputs."""
+        roots = set()
+        for entry in {job.entry.name: job.entry for job in self._plan.jobs}.values():
+            for template in (*entry.outputs, *(it.url.removeprefix("file://") for it in entry.staging.outputs)):
+                fixed, brace, rest = template.partition("{")
+                is_anywhere = brace and (not fixed or "/" in rest)  # A row may name any path, or a link to one.
+                roots.add("/" if is_anywhere else self.real(f"{fixed}_")[:-1] if brace else self.real(fixed))
+        return tuple(roots) if len(roots) <= _MOST_OUTPUT_ROOTS else ("/",)
+
+    def _with_helpers(self, program: str, directory: str) -> tuple[Input, ...]:
+        """Return a program and the scripts that it runs or imports, unless it is installed outside the project."""
+        if (program, directory) not in self._programs:
+            path = self.real(_joined(directory, program))
+            is_ours = "$" not in program and (is_within(path, self.directory) or not program.startswith(("/", "~/")))
+            paths = [path, *map(self.real, self._scripts.helpers(path, directory))] if is_ours else []
+            self._programs[program, directory] = tuple(Input(path, is_program=True) for path in paths)
+        return self._programs[program, directory]
+
     def _code_directory(self, job: Job) -> str:
         """A bundled job starts at the top of its bundle, unless its `workdir` says otherwise."""
         bundle = job.entry.bundle
@@ -135,26 +184,32 @@ class JobPaths:
             return root_of(bundle, self._plan.directory)
         return self.workdir(job)
 
+    def _texts(self, job: Job) -> Iterator[str]:
+        command = job.entry.command
+        yield from [command] if isinstance(command, str) else () if isinstance(command, Script) else command
+        yield from filter(None, (self._scripts.read(it.path) for it in self.inputs(job) if it.is_program))
+
+    def _variables(self, job: Job) -> dict[str, str]:
+        values = self.values(job)
+        env = {name: fill(value, values) for name, value in job.entry.env.items()}
+        ours = {"PWD": self.workdir(job), "MULLIGAN_JOB": job.name, "MULLIGAN_RUN": self._run_name}
+        return self._environment | job.variables | env | ours
+
+    @cached_property
+    def _environment(self) -> dict[str, str]:
+        return dict(os.environ)
+
     def _source(self, template: str, values: Mapping[str, str]) -> Input:
         written = fill(template, values)
-        if not any(mark in written for mark in _WILDCARDS):
+        if not _WILDCARD.search(written):
             return Input(self.real(written) if written else "")
         from glob import escape
 
-        if any(mark in template for mark in _WILDCARDS):  # Then those in a row's values are not meant as wildcards.
+        if _WILDCARD.search(template):  # Then those in a row's values are not meant as wildcards.
             template = fill(template, {name: escape(value) for name, value in values.items()})
         else:
             template = written
-        return Input(self.real(written), os.path.join(escape(self.directory), os.path.expanduser(template)))
-
-    def _filled(self, templates: tuple[str, ...], values: Mapping[str, str]) -> Iterator[str]:
-        for template in templates:
-            path = fill(template, values)
-            if path and not ("{" in path and set(placeholders(template)) - values.keys()):
-                yield path
-
-    def _joined(self, path: str) -> str:
-        return os.path.join(self._plan.directory, os.path.expanduser(path))
+        return Input(self.real(written), _joined(escape(self.directory), template))
 
     def _real_directory(self, directory: str) -> str:
         if directory not in self._real_directories:
@@ -169,7 +224,7 @@ def shares_a_disk(entry: Entry) -> bool:
 
 
 def is_within(path: str, directory: str) -> bool:
-    return path == directory or path.startswith(os.path.join(directory, ""))
+    return path == directory or path.startswith(f"{directory.rstrip('/')}/")
 
 
 def lineage(path: str) -> Iterator[str]:
@@ -177,6 +232,19 @@ def lineage(path: str) -> Iterator[str]:
     while path:
         yield path
         path = path.rpartition("/")[0]
+
+
+def _joined(directory: str, path: str) -> str:
+    if path.startswith("~"):
+        path = os.path.expanduser(path)
+    return path if path.startswith("/") else f"{directory.rstrip('/')}/{path}"
+
+
+def _filled(templates: tuple[str, ...], values: Mapping[str, str]) -> Iterator[str]:
+    for template in templates:
+        path = fill(template, values)
+        if path and not ("{" in path and set(placeholders(template)) - values.keys()):
+            yield path
 
 
 def _on_disk(transfers: tuple[Transfer, ...], values: Mapping[str, str]) -> Iterator[Transfer]:

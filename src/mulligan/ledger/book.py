@@ -75,7 +75,7 @@ class Book:
         return self._notable_jobs(f"NOT removed AND state IN ({', '.join(repr(state.value) for state in states)})")
 
     def removed_unfinished_jobs(self) -> Iterator[JobRecord]:
-        return self._notable_jobs("removed AND attempts AND state != 'succeeded'")
+        return self._notable_jobs("removed AND attempts > granted_after AND state != 'succeeded'")
 
     def stale_jobs(self) -> Iterator[JobRecord]:
         return self._notable_jobs("NOT removed AND stale IS NOT NULL AND state = 'succeeded'")

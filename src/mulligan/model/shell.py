@@ -1,4 +1,4 @@
-"""Reading a shell command closely enough to tell which files it runs and which it appends to."""
+"""Reading a shell command closely enough to tell which files it runs, names and appends to."""
 
 import re
 import shlex
@@ -6,57 +6,69 @@ from collections.abc import Iterator, Mapping
 
 _SEPARATORS = "();|&\n"
 _OPERATORS = f"{_SEPARATORS}<>"
-_OPERATOR = re.compile(r"&>>?|>>|>[|&]?|<+&?|&&|\|\||.", re.DOTALL)
-_COMMENT = re.compile(r"""\\.|"(?:\\.|[^"\\])*+"|'[^']*+'|(?P<comment>(?<!\S)#[^\n]*+)""", re.DOTALL)
-_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
-_ASSIGNMENT = re.compile(r"(\w+)=(.*)", re.DOTALL)
+_OPERATOR = r"(?s)&>>?|>>|>[|&]?|<+&?|&&|\|\||."
+_HERE_DOCUMENT = r"""(?s)(?<!<)<<-? *['"\\]?(\w+)['"]?([^\n]*\n)(?:.*?\n)??\t*\1(?=\n|\Z)"""
+_COMMENT = r"""(?s)\\.|"(?:\\.|[^"\\])*+"|'[^']*+'|(?P<comment>(?<!\S)#[^\n]*+)"""
+_VARIABLE = r"\$(\w+)|\$\{(\w+)\}"
+_ASSIGNMENT = r"(?s)(\w+)=(.*)"
 _CONDITIONS = frozenset({"if", "case", "||", "&&"})
 
 
-def tokens(text: str) -> Iterator[str]:
-    """Yield a command's words, without their quotes, and its operators, as far as it can be read."""
-    plain = _COMMENT.sub(lambda match: "" if match["comment"] or match[0] == "\\\n" else match[0], text)
-    lexer = shlex.shlex(plain, posix=True, punctuation_chars=_OPERATORS)
+def expanded(word: str, variables: Mapping[str, str]) -> str:
+    """Replace each `$name` whose value is known."""
+    return re.sub(_VARIABLE, lambda match: variables.get(match[1] or match[2], match[0]), word) if "$" in word else word
+
+
+def tokens(text: str, variables: Mapping[str, str] = {}) -> Iterator[str]:
+    """Yield a command's operators, and its words without their quotes, as far as it can be read.
+
+    The variables that are given, and those that the command sets itself, are filled in.
+    """
+    known = dict(variables)
+    code = re.sub(_HERE_DOCUMENT, r"\2", text) if "<<" in text else text
+    code = re.sub(_COMMENT, lambda match: "" if match["comment"] or match[0] == "\\\n" else match[0], code)
+    lexer = shlex.shlex(code, posix=True, punctuation_chars=_OPERATORS)
     lexer.whitespace = " \t\r"
     lexer.whitespace_split = True
     lexer.commenters = ""
     try:
         for token in lexer:
-            yield from [token] if token.strip(_OPERATORS) or not token else _OPERATOR.findall(token)
-    except ValueError:  # A quote is not closed, as happens in a here-document.
+            if token and not token.strip(_OPERATORS):
+                yield from re.findall(_OPERATOR, token)
+                continue
+            yield (word := expanded(token, known))
+            if (assignment := re.fullmatch(_ASSIGNMENT, word)) and not word.endswith("$"):
+                known[assignment[1]] = assignment[2]
+    except ValueError:  # A quote is not closed.
         return
 
 
 def simple_commands(text: str) -> Iterator[list[str]]:
-    """Yield the words of each program that a command starts, without their redirections."""
+    """Yield the words of each program that a command starts. A file on its standard input counts as one of them."""
     words: list[str] = []
-    is_target = False
+    previous = ""
     for token in tokens(text):
         if token and not token.strip(_SEPARATORS):
             yield words
             words = []
-        elif not (is_target or _is_redirection(token)):
+        elif not (_is_redirection(token) or (_is_redirection(previous) and previous != "<")):
             words.append(token)
-        is_target = _is_redirection(token)
+        previous = token
     yield words
 
 
 def appended_files(text: str, variables: Mapping[str, str]) -> set[str]:
     """Return the files that a command appends to, other than those that it is sure to have emptied first."""
-    known = dict(variables)
     appended: set[str] = set()
     emptied: set[str] = set()
     is_conditional = False
     is_tee = False
     previous = ""
-    for token in tokens(text):
-        word = _VARIABLE.sub(lambda match: known.get(match[1] or match[2], match[0]), token)
+    for token in tokens(text, variables) if ">>" in text or "tee" in text else ():
         if previous in (">>", "&>>") or (is_tee and previous in ("-a", "--append")):
-            appended |= {word} - emptied
+            appended |= {token} - emptied
         elif previous in (">", "&>", ">|") and not is_conditional:
-            emptied.add(word)
-        elif assignment := _ASSIGNMENT.fullmatch(word):
-            known[assignment[1]] = assignment[2]
+            emptied.add(token)
         is_conditional |= token in _CONDITIONS
         is_tee = token == "tee" or (is_tee and token.startswith("-"))
         previous = token

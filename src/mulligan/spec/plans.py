@@ -19,7 +19,7 @@ from mulligan.spec.nodes import Node
 from mulligan.spec.packing import unpacked
 from mulligan.spec.pitfalls import pitfalls
 from mulligan.spec.pools import Pools
-from mulligan.spec.programs import programs_in
+from mulligan.spec.programs import is_shell_script, programs_in
 from mulligan.spec.references import Checker, Role, Use, names_used, uses_in
 from mulligan.spec.retries import with_flags
 from mulligan.spec.rows import row_jobs, single_job
@@ -245,9 +245,14 @@ class _Planner:
             staging=self._staging(settings),
             keeps_outputs=settings.keep_outputs,
             sources=settings.sources,
-            programs=programs_in(settings.command),
+            programs=self._programs(settings),
             reruns=not runs_once if settings.rerun is None else settings.rerun,
         )
+
+    def _programs(self, settings: Settings) -> tuple[str, ...]:
+        """A single command is never stale, but a shell reads its script as it goes, so an edit can still spoil it."""
+        programs = programs_in(settings.command)
+        return tuple(filter(is_shell_script, programs)) if self._source.is_single_command else programs
 
     def _bundled(self, entry: Entry, bundle: Bundle | None, node: Node) -> Entry:
         bundle = bundle or (Bundle() if self._source.bundle else None)
