@@ -4,6 +4,7 @@ import re
 
 from msgspec.structs import replace
 
+from mulligan import leftovers
 from mulligan.backends.slurm.reports import Report
 from mulligan.backends.slurm.wrapper import Record
 from mulligan.backends.wrappers import with_reports
@@ -103,6 +104,8 @@ def _wrapper_verdict(record: Record) -> Verdict | None:
         return Verdict(
             Cause.CONFIG, f"cannot write {reports['uncopied']}", "Correct --output or --error, or free some space."
         )
+    if "cut_short" in reports and record.status:  # With exit 0, it has recovered from one try of `mulligan.run`.
+        return Verdict(Cause.ERROR, reports["cut_short"], leftovers.ADVICE)
     if "split" in reports:
         text = f"the project was moved while it ran, and {reports['split']} was made again"
         return Verdict(Cause.CONFIG, text, "Some of its files may be there. Move or remove them, and retry it.")

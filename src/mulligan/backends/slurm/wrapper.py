@@ -1,6 +1,5 @@
 """The files that `wrapper.sh` reads, and those that it writes."""
 
-import json
 import os
 import re
 from collections import defaultdict
@@ -103,10 +102,7 @@ def read(directory: str, index: int) -> Record:
     with suppress(FileNotFoundError), open(f"{directory}/{index}.status", errors="replace") as lines:
         for line in lines:
             with suppress(ValueError):
-                if not line.startswith("{"):
-                    _apply(record, *line[: line.index("\n")].partition(" ")[::2])
-                elif remark := json.loads(line).get("remark"):  # From `leftovers.report`, when files are staged.
-                    record.reports.append(("note", remark))
+                _apply(record, *line[: line.index("\n")].partition(" ")[::2])
     return record
 
 
@@ -134,6 +130,8 @@ def _apply(record: Record, event: str, rest: str) -> None:
             record.missing.append(rest)
         case "report", [kind, *_]:
             record.reports.append((kind, rest.removeprefix(f"{kind} ")))
+        case "note" | "waiting" | "unfinished" | "cut_short", _:  # From the wrappers for staging and for bundles.
+            record.reports.append((event, rest))
         case _:
             _apply_step_news(record, event, rest)
 
