@@ -145,7 +145,6 @@ def delete_the_intermediate_files(pipeline):
     assert pipeline.update() == [*counts(air=2, soil=2), "merge", "split/air", "split/soil"]
 
 
-@pytest.mark.xfail(strict=True, reason="a merge does not wait for the jobs that add to a glob's rows")
 @pytest.mark.parametrize(
     "pool",
     [

@@ -61,7 +61,7 @@ class Board:
             [*nodes, *removed.values()],
             totals(book),
             looks_ahead=any(pool.submit_ahead for pool in self.pools.values()),
-            watched=(name for table in (plan.table_sources.values() if plan else ()) for name in table.parents),
+            tables=plan.table_sources if plan else {},
         )
         self.live: dict[str, Node] = {}
         self.live_by_pool = Counter[str]()

@@ -34,7 +34,7 @@ def dry_run(state: str, source: Source, plan: Plan) -> DryRun:
         results = Results(book, plan, Outputs(book, plan.directory), Occasion.ASKED, is_dry_run=True)
         results.refuse_conflicts(is_starting=True)
         warnings = list(results.warnings())
-        reasons = _play(Graph(results.nodes, totals(book), looks_ahead=False))
+        reasons = _play(Graph(results.nodes, totals(book), looks_ahead=False, tables=plan.table_sources))
     obstacles = {node.record.name: reason for node in results.nodes if (reason := _obstacle(node.record))}
     return DryRun(plan, reasons, obstacles, warnings)
 

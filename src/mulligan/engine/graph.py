@@ -1,12 +1,13 @@
 """Which jobs may start. Each event costs only the edges that it touches, and a table is one gate however long."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mulligan.ledger.records import AttemptRecord, JobRecord
-from mulligan.model.jobs import Job
+from mulligan.model.jobs import Job, TableSource
 from mulligan.model.states import ENDED, LIVE, JobState
 
 
@@ -36,7 +37,11 @@ class _Gate(Struct):
 
 class Graph:
     def __init__(
-        self, nodes: Sequence[Node], counts: Counter[JobState], looks_ahead: bool, watched: Iterable[str] = ()
+        self,
+        nodes: Sequence[Node],
+        counts: Counter[JobState],
+        looks_ahead: bool,
+        tables: Mapping[str, TableSource],
     ) -> None:
         self.nodes, self.counts, self._looks_ahead = nodes, counts, looks_ahead
         self.ready: deque[Node] = deque()
@@ -46,9 +51,10 @@ class Graph:
         self.was_blocked: list[Node] = []
         self._offered = 0
         self._changed: dict[int, JobRecord] = {}
-        jobs = [(node, node.job) for node in nodes if node.job]
+        self._glob_parents = _glob_parents(nodes, tables)
+        jobs = [(node, self._in_full(node.job)) for node in nodes if node.job]
         self._gates = {name: _Gate() for _, job in jobs for name in job.needs + job.after_any}
-        self._gates |= {name: _Gate() for name in watched}
+        self._gates |= {name: _Gate() for table in tables.values() for name in table.parents}
         for node in nodes:
             for gate in self._gates_of(node):
                 gate.unsettled += 1
@@ -107,7 +113,7 @@ class Graph:
 
     def parents(self, job: Job, backend: str) -> tuple[str, ...] | None:
         """The keys of the attempts whose success is all that it still needs, if they are all on that backend."""
-        if self.awaits_an_end(job):
+        if self.awaits_an_end(job) or not self.have_ended(self._in_full(job).needs[len(job.needs) :]):
             return None
         keys: tuple[str, ...] = ()
         for gate in map(self._gates.__getitem__, job.needs):
@@ -123,14 +129,28 @@ class Graph:
         return any(gate.needed_by for gate in self._gates_of(node))
 
     def awaits_an_end(self, job: Job) -> bool:
-        return any(self._gates[name].unsettled for name in job.after_any)
+        return any(self._gates[name].unsettled for name in self._in_full(job).after_any)
 
     def have_ended(self, names: Iterable[str]) -> bool:
-        """Say whether all of these jobs and tables have ended. Each must be a dependency, or among the `watched`."""
+        """Say whether all of these jobs and tables have ended. Each must be a dependency, or a table's parent."""
         return not any(self._gates[name].unsettled for name in names)
 
     def freed_at(self, job: Job) -> float:
         return max((self._gates[name].last_end for name in job.needs), default=0)
+
+    def _in_full(self, job: Job) -> Job:
+        """To depend on all of a glob's rows is to depend on the tables that they follow, which may add to them."""
+        if self._glob_parents.keys().isdisjoint(job.needs + job.after_any):
+            return job
+        needs = list(job.needs)
+        after_any = list(job.after_any)
+        for names in needs, after_any:
+            for name in names:  # It reaches what is appended too.
+                for parent, is_needed in self._glob_parents.get(name, {}).items():
+                    wanted = names if is_needed else after_any
+                    if parent not in wanted:
+                        wanted.append(parent)
+        return replace(job, needs=tuple(needs), after_any=tuple(after_any))
 
     def _connect(self, node: Node, job: Job) -> None:
         if node.record.state is JobState.BLOCKED:
@@ -166,6 +186,17 @@ class Graph:
             node.is_offered = True
             self._offered += 1
             self.ready.append(node)
+
+
+def _glob_parents(nodes: Iterable[Node], tables: Mapping[str, TableSource]) -> dict[str, dict[str, bool]]:
+    """Return the tables that each glob follows row by row, each with whether its rows must succeed."""
+    globs = {name: table.parents for name, table in tables.items() if table.is_glob and table.parents}
+    found: dict[str, dict[str, bool]] = {}
+    for job in (node.job for node in nodes if node.job) if globs else ():
+        if job.table and job.table in globs and job.table not in found:
+            followed = (parent for parent in globs[job.table] if parent not in job.needs + job.after_any)
+            found[job.table] = {it: any(name.startswith(f"{it}/") for name in job.needs) for it in followed}
+    return found
 
 
 def _settle(gate: _Gate, member: Node) -> Iterator[Node]:

@@ -47,6 +47,7 @@ class Results:
         self._outputs = outputs
         synced = sync(book, plan)
         self._removed = synced.removed  # Those whose outputs may still be in place.
+        self.has_returned_rows = bool(synced.returned)  # Their files are put back, where a glob may match them.
         self.nodes = [Node(record, job) for job, record in zip(plan.jobs, synced.records, strict=True)]
         self.paths = JobPaths(plan, book.name)
         self.versions = Versions(book, plan, self.paths, synced.records, uses_snapshots=not is_dry_run)
@@ -55,7 +56,7 @@ class Results:
         if not is_dry_run:
             outputs.restore(book.files.kept_of_returned_rows())
         self._staleness = Staleness(book, plan, self.nodes, self.paths, self.versions, occasion)
-        findings = self._staleness.find(outputs, synced.digests)
+        findings = self._staleness.find(outputs, synced)
         book.save_jobs(findings.changed.values())
         self.restarted = findings.restarted
 

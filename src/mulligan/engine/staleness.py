@@ -19,7 +19,7 @@ from mulligan.engine.files import changed_at
 from mulligan.engine.graph import Node
 from mulligan.engine.outputs import Outputs, contents_of
 from mulligan.engine.paths import JobPaths, is_within, lineage, shares_a_disk
-from mulligan.engine.sync import release_held, take_back_if_queued
+from mulligan.engine.sync import Synced, release_held, take_back_if_queued
 from mulligan.engine.versions import Change, Versions
 from mulligan.ledger.book import Book
 from mulligan.ledger.records import Claim, JobRecord
@@ -64,15 +64,16 @@ class Staleness:
         self._to_run: deque[Node] = deque()
         self._reached: set[int] = set()
         self._followed: set[str] = set()
+        self._returned: set[int] = set()
         self._supplied: set[object] = set()
         self._checked_at: dict[str, float] = {}
         self._overwritten = defaultdict[int, set[str]](set)
         for output in book.files.overwritten_outputs():
             self._overwritten[output.job_id].add(output.path)
 
-    def find(self, outputs: Outputs, digests: Sequence[int]) -> Findings:
-        """`digests` are those of the plan's commands."""
-        for node, command in zip(self._nodes, digests, strict=True):
+    def find(self, outputs: Outputs, synced: Synced) -> Findings:
+        self._returned = synced.returned
+        for node, command in zip(self._nodes, synced.digests, strict=True):
             assert node.job
             if node.record.stamps is None:
                 self._adopt_from_format_1(node.job, node.record, outputs)
@@ -178,6 +179,8 @@ class Staleness:
                 if output.path in self._overwritten[record.id] and not output.is_merged:
                     reason = f'another run has written its output "{self._paths.shown(output.path)}"'
                     return Change(reason, (output.path,))
+        if record.id in self._returned:  # Without its files, a glob that follows it would not get its rows back.
+            return self._output_gone(job, record)
         is_wanted = self._occasion is Occasion.ASKED or record.stale
         if is_wanted and (job.entry.outputs or job.entry.staging) and not self._has_dependants(job):
             return self._output_gone(job, record)

@@ -10,6 +10,7 @@ from mulligan.engine.digests import NeedsDigests, command_digests
 from mulligan.ledger.book import Book
 from mulligan.ledger.records import JobRecord
 from mulligan.model.jobs import Entry, Job, Plan
+from mulligan.model.masking import public_name
 from mulligan.model.resources import DIMENSIONS
 from mulligan.model.states import GAVE_UP, LIVE, JobState, Stop
 
@@ -18,6 +19,7 @@ class Synced(Struct, frozen=True):
     records: list[JobRecord]  # Of the plan's jobs, in the plan's order.
     digests: list[int]  # Of their commands as they are now.
     removed: list[JobRecord]
+    returned: set[int]  # The ids of those that were removed, and are in the plan again.
 
 
 def sync(book: Book, plan: Plan) -> Synced:
@@ -25,7 +27,9 @@ def sync(book: Book, plan: Plan) -> Synced:
     known, needs = {record.name: record for record in book.jobs()}, NeedsDigests(plan)
     records, added, changed, edited_tables = [], [], [], set()
     digests = list(command_digests(plan))
+    _mask_names(book, plan, known)
     _follow_renames(book, plan, known, digests)
+    were_removed = {record.id for record in known.values() if record.removed}
     for job, digest in zip(plan.jobs, digests, strict=True):
         record, needs_digest = known.pop(job.name, None), needs.of(job)
         if record is None:
@@ -47,7 +51,15 @@ def sync(book: Book, plan: Plan) -> Synced:
     book.add_jobs(added)
     changed += release_held(records, edited_tables)
     book.save_jobs(changed)
-    return Synced(records, digests, list(known.values()))
+    return Synced(records, digests, list(known.values()), were_removed - {it.id for it in known.values()})
+
+
+def _mask_names(book: Book, plan: Plan, known: dict[str, JobRecord]) -> None:
+    """Rename the rows whose names hold a secret, as they may in format 1, so that they do not run again."""
+    for name in known.keys() - {job.name for job in plan.jobs}:
+        if (masked := public_name(name)) not in known:
+            known[masked] = known.pop(name)
+            book.rename_job(known[masked], masked)
 
 
 def _follow_renames(book: Book, plan: Plan, known: dict[str, JobRecord], digests: Sequence[int]) -> None:

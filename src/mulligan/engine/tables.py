@@ -5,8 +5,10 @@ be deleted without their rows going too, and a run finish its own rows after a l
 """
 
 import os
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 
 import msgspec
 from msgspec import Struct
@@ -14,7 +16,7 @@ from msgspec.structs import replace
 
 from mulligan.engine.digests import digest
 from mulligan.engine.files import changed_at
-from mulligan.engine.paths import JobPaths
+from mulligan.engine.paths import JobPaths, is_within, lineage
 from mulligan.ledger.book import Book
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import Plan, Rows, TableSource
@@ -42,8 +44,10 @@ def resolve(book: Book, plan: Plan, pinned: Mapping[str, Rows] = {}) -> Plan:
             chosen[name] = rows
     if any(name in plan.table_sources and rows != plan.table_sources[name].rows for name, rows in chosen.items()):
         plan = plan.expand(chosen)
+    plan = _without_pieces_of_withdrawn_rows(book, paths, plan)
     for absence in (job.absence for job in plan.jobs if job.absence and job.absence.is_error):
-        if not _may_be_unwritten(book, paths, absence.table, plan.table_sources[absence.table]):
+        table = plan.table_sources.get(absence.table)
+        if not (table and table.parents and _may_be_unwritten(book, paths, absence.table, table)):
             raise InputError(absence.reason)
     return _without_new_jobs(book, plan) if is_superseded else plan
 
@@ -89,9 +93,49 @@ def _rows_of(book: Book, paths: JobPaths, name: str, source: TableSource, is_sup
         return old.rows
     if is_as_parents_left_it and not _exists(source):
         return old.rows
-    if is_as_parents_left_it and source.is_glob and rows and rows.columns == old.rows.columns:
-        return replace(rows, values=sorted({*rows.values, *old.rows.values}))
+    if source.is_glob and rows and rows.columns == old.rows.columns:
+        gone = set(old.rows.values) - set(rows.values)
+        if not is_as_parents_left_it:
+            gone = _still_made(book, paths, source, gone)
+        return replace(rows, values=sorted({*rows.values, *gone}))
     return _renumbered(rows, old.numbers) if source.is_numbered and rows else rows
+
+
+def _still_made(book: Book, paths: JobPaths, source: TableSource, rows: set[tuple[str, ...]]) -> set[tuple[str, ...]]:
+    """Return the rows of a glob whose files were deleted, but are part of the latest result of one of its parents."""
+
+    @cache
+    def made_at(path: str) -> set[str]:
+        output = book.files.last_writer(path)
+        if not (output and output.contents and output.run_id == book.id):
+            return set()
+        job = book.job_by_id(output.job_id)
+        if job.removed or {job.name, job.table_name}.isdisjoint(source.parents):
+            return set()
+        return {part for file in output.contents for part in lineage(os.path.join(path, file).rstrip("/"))}
+
+    def is_made(path: str) -> bool:
+        return not os.path.lexists(path) and any(path in made_at(part) for part in lineage(path))
+
+    return {row for row in rows if is_made(paths.real(row[0]))}
+
+
+def _without_pieces_of_withdrawn_rows(book: Book, paths: JobPaths, plan: Plan) -> Plan:
+    """Leave out each match of a glob that was made by the very row that it needs, if that row has left its table."""
+    missing = (book.job(job.name) for job in plan.jobs if job.absence and not job.table)
+    made = {record.name: book.files.outputs_of(record.id) for record in missing if record}
+    left_over = defaultdict[str, set[str]](set)
+    for job in plan.jobs if made else ():
+        outputs = [output.path for name in job.needs + job.after_any for output in made.get(name, ())]
+        source = plan.table_sources.get(job.entry.name)
+        if source and source.is_glob and any(is_within(paths.real(job.values[0]), path) for path in outputs):
+            left_over[job.entry.name].add(job.values[0])
+    if not (left_over and plan.expand):
+        return plan
+    tables = current_rows(plan, plan.table_sources)
+    for name, matches in left_over.items():
+        tables[name] = replace(tables[name], values=[row for row in tables[name].values if row[0] not in matches])
+    return _without_pieces_of_withdrawn_rows(book, paths, plan.expand(tables))
 
 
 def _is_own_output(paths: JobPaths, table: str, match: str) -> bool:

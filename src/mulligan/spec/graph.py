@@ -78,10 +78,16 @@ class Graph:
     def _add_missing_row(self, job: Job, name: str, table_sources: Mapping[str, TableSource]) -> None:
         error = self._missing(job, name)
         table = next((table for table in table_sources if name.startswith(f"{table}/")), None)
-        if table is None or not table_sources[table].parents:
+        parents = table_sources[table].parents if table else ()
+        if not parents:
+            # A glob may have matched what a withdrawn row made, which only the run's ledger can tell.
+            glob = table_sources.get(job.entry.name)
+            candidates = glob.parents if glob and glob.is_glob else ()
+            table = next((it for it in candidates if it in self.tables and name.startswith(f"{it}/")), None)
+        if table is None:
             raise error
         sibling = self.jobs[self.tables[table][0]]
-        self.jobs[name] = placeholders.for_row(name, sibling, table_sources[table].parents, str(error))
+        self.jobs[name] = placeholders.for_row(name, sibling, parents, str(error))
 
     def _explore(self, start: str, finished: set[str]) -> None:
         path = {start: self._awaited_by(start)}
