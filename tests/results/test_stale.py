@@ -486,6 +486,19 @@ def test_declaring_a_source_or_no_longer_declaring_it_runs_nothing(project, run)
     assert run() == ["a"]
 
 
+def test_pointing_a_source_at_other_files_that_were_always_there_runs_it_again(project, run):
+    project.write("v1/ref", "1")
+    project.write("v2/ref", "2")
+    (project.path / "current").symlink_to("v1")
+    project.jobs({"a": logged(sources=["current/ref"])})
+    run()
+    (project.path / "current").unlink()
+    (project.path / "current").symlink_to("v2")
+    assert run() == ["a"]
+    project.jobs({"a": logged(sources=["v1/ref"])})
+    assert run() == ["a"]
+
+
 def test_the_log_of_cron_itself_is_no_source(project):
     project.jobs({"a": logged(sources=["."], outputs=["ran"], keep_outputs=True)})
     for _ in range(3):

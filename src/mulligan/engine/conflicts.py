@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 
@@ -14,11 +13,12 @@ from mulligan.ledger.records import JobRecord
 from mulligan.ledger.sources import path_of, source_of
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import Job, Plan, Script
-from mulligan.model.shell import appended_files
-from mulligan.model.template import fill
 from mulligan.model.text import printable
 
-ADVICE = "Declare only what this job alone makes, from nothing. If it updates that in place, add `keep_outputs: true`."
+ADVICE = (
+    "Declare only what this job alone makes from nothing, and move away whatever else is there. "
+    "If the job updates it in place, add `keep_outputs: true`."
+)
 
 
 class Conflicts:
@@ -27,7 +27,6 @@ class Conflicts:
         self._plan = plan
         self._paths = paths
         self._outputs = outputs
-        self._scripts: dict[str, str] = {}
 
     def refuse_any(self, jobs: Iterable[tuple[Job, JobRecord]], looks_at_the_disk: bool) -> None:
         """Raise InputError if any of these jobs, which are all to run, has such an output."""
@@ -63,13 +62,13 @@ class Conflicts:
     def _needed_by(self, job: Job) -> Iterator[tuple[str, str]]:
         """Yield the paths that must stay in place for a job to run, each with what it is."""
         yield from self._needed_by_all
-        yield "its working directory", self._paths.workdir(job)
         if (table := self._plan.table_sources.get(job.entry.name)) and not table.is_glob:
             yield "its table", self._paths.real(table.path)
         elif table:
             yield "the file of its own row", self._paths.real(job.values[0])
         for wanted in self._paths.inputs(job):
-            if wanted.path and (not wanted.is_program or isinstance(job.entry.command, Script)):
+            is_script = isinstance(job.entry.command, Script) and not wanted.is_helper
+            if wanted.path and not wanted.is_row and (is_script or not wanted.is_program):
                 what = f'"{self._paths.shown(wanted.path)}", which it reads'
                 yield from [(what, wanted.path), (what, os.path.realpath(wanted.path))]
 
@@ -113,12 +112,16 @@ class Conflicts:
         writer = self._book.files.last_writer(path)
         is_ours = writer is not None and (writer.run_id, writer.job_id) == (self._book.id, record.id)
         if not os.path.isdir(path):
-            is_appended = not is_ours and os.path.isfile(path) and os.path.getsize(path) and path in self._appended(job)
+            is_older = not is_ours and os.path.isfile(path) and os.path.getsize(path)
+            is_appended = is_older and path in self._paths.appended(job)
             return "is from before this run, and the command appends to it" if is_appended else None
+        is_known = writer and (is_ours or writer.contents or writer.maker == self._outputs.maker(record))
+        if os.path.islink(path):
+            return None if is_known else "is a link to a directory, which a directory of the job's would replace"
         files = (name for name, _ in files_in(os.path.join(path, "."), follows_links=False))
         names = (name[len(path) + len("/./") :] for name in files)
-        if writer and (is_ours or writer.maker == self._outputs.maker(record)):
-            if writer.contents is None or os.path.islink(path):
+        if writer and is_known:
+            if writer.contents is None:
                 return None  # It is all kept.
             # What later jobs of that run added, such as an index, is set aside with the rest, and kept.
             since = self._last_activity(writer.run_id)
@@ -129,24 +132,6 @@ class Conflicts:
     def _last_activity(self, run_id: int) -> float:
         book = self._book.other(run_id)
         return max((ended for _, ended in book.activity()), default=0) if book else 0
-
-    def _appended(self, job: Job) -> set[str]:
-        values = self._paths.values(job)
-        env = {name: fill(value, values) for name, value in job.entry.env.items()}
-        variables = {**os.environ, **job.variables, **env, "MULLIGAN_JOB": job.name, "MULLIGAN_RUN": self._book.name}
-        workdir = variables["PWD"] = self._paths.workdir(job)
-        command = job.entry.command
-        texts = [command] if isinstance(command, str) else [] if isinstance(command, Script) else list(command)
-        texts += (self._script(wanted.path) for wanted in self._paths.inputs(job) if wanted.is_program)
-        written = {word for text in texts for word in appended_files(text, variables)}
-        return {self._paths.real(os.path.join(workdir, os.path.expanduser(word))) for word in written}
-
-    def _script(self, path: str) -> str:
-        if path not in self._scripts:
-            self._scripts[path] = ""
-            with suppress(OSError, UnicodeError), open(path) as file:
-                self._scripts[path] = file.read()
-        return self._scripts[path]
 
     def _named(self, path: str) -> str:
         return f'its output "{self._paths.shown(path)}"'

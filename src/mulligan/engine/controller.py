@@ -113,6 +113,8 @@ class Controller:
                 self._lease.renew()
         self._fleet.act()
         self._board.outputs.sweep()
+        while self._board.results and self._board.results.remarks:
+            self._say(self._board.results.remarks.pop(0))
         for tell in self._news:
             tell(self._observer)
         self._news.clear()

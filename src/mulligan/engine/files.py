@@ -72,6 +72,16 @@ def is_same(old: Fingerprint, new: Fingerprint) -> bool:
     return is_same_sample and (old.size, old.modified) == (new.size, new.modified)
 
 
+def own_streams() -> set[tuple[int, int]]:
+    """Return the device and inode of each file that this process prints to, such as a cron line's log."""
+    found = set()
+    for descriptor in 1, 2:
+        with suppress(OSError):
+            status = os.fstat(descriptor)
+            found.add((status.st_dev, status.st_ino))
+    return found
+
+
 def changed_at(path: str) -> float:
     """Return when a file was last written or moved, or its directory was if it is gone."""
     for candidate in path, os.path.dirname(path):

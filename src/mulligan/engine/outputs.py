@@ -28,12 +28,14 @@ _Move = Callable[[str, str], None]
 _LONGEST_NAME_BYTES = 180
 _LARGEST_COMPARED = 1 << 30  # The controller does nothing else meanwhile.
 _OF_UNKNOWN_MAKING = (-1, -1)  # As a size and a time, it matches no file.
+_CLOCK_TICK = 0.05  # Files get their times from a coarse clock.
 _DISPOSABLE = (KeptKind.OWN, KeptKind.PARTIAL, KeptKind.EARLIER)
 
 
 class Outputs:
     def __init__(self, book: Book, directory: str | None) -> None:
         run = book.run()
+        self._book = book
         self._files = book.files
         self._run_id = book.id
         self._created = run.created
@@ -46,8 +48,11 @@ class Outputs:
         """Identify a job across all the runs of its file."""
         return digest(self._origin, job.name)
 
-    def claim(self, job: JobRecord, outputs: Sequence[Output], keeps: bool) -> None:
-        """Hold outputs for the job's latest attempt, make their parents, and set them aside unless it `keeps` them."""
+    def claim(self, job: JobRecord, outputs: Sequence[Output], keeps: bool, spared: Container[str] = ()) -> None:
+        """Hold outputs for the job's latest attempt, make their parents, and set them aside unless it `keeps` them.
+
+        What the job has written to those that are `spared` is deleted only if it writes the same again.
+        """
         own = {output.path: output for output in self._files.outputs_of(job.id)}
         for output in outputs:
             path = output.path
@@ -55,12 +60,15 @@ class Outputs:
                 claim = Claim.KEPT
             elif output.is_published:
                 claim = Claim.PUBLISHED
-                self._link_aside(job, path)
+                self._link_aside(job, path, path in spared)
             else:
                 claim = Claim.CLEAN
                 writer = self._files.last_writer(path)
                 for place in self._move_aside(job, path, "before"):
                     self._keep(job, path, place, self._kind_of(job, place, writer), is_from_before=True)
+            for kept in self._files.kept(job.id) if path in spared else ():
+                if kept.path == path and kept.kind in _DISPOSABLE and contents_of(kept.place):
+                    self._files.set_kind(kept, KeptKind.EARLIER)
             if not output.is_published:
                 with suppress(OSError):  # It may be on a disk that only the nodes have.
                     os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -101,19 +109,28 @@ class Outputs:
     def note_kept(self, job: JobRecord, files: Iterable[tuple[str, str]]) -> None:
         """Record the files that an attempt's own wrapper kept, each with what it is."""
         for place, note in files:
-            self._files.add_kept(
-                KeptRecord(self._run_id, job.id, job.attempts, place, place, KeptKind.OTHER, False, note)
-            )
+            self._keep(job, place, place, KeptKind.OTHER, is_from_before=False, note=note)
 
-    def set_aside_removed(self, job: JobRecord, declared: Container[str]) -> bool:
-        """Move away the outputs of a row that has left its table, unless a job declares them. Say if any moved."""
+    def set_aside_undeclared(self, job: JobRecord, declared: Container[str]) -> None:
+        """Move away what a job once made under names that no job declares now."""
+        for output in self._files.outputs_of(job.id):
+            if output.contents and not (output.overwritten or output.claim or output.path in declared):
+                for place in self._move_aside(job, output.path, "undeclared"):
+                    self._keep(job, output.path, place, KeptKind.OTHER, True, "it is no longer an output of the job")
+                self._files.forget_output(output)
+
+    def set_aside_removed(self, job: JobRecord, declared: Container[str], shared: Container[str]) -> bool:
+        """Move away the outputs of a row that has left its table, unless a job declares them. Say if any moved.
+
+        The directories that this empties go too, unless they are `shared` by all rows.
+        """
         has_moved = False
         for output in self._files.outputs_of(job.id):
             if not (output.overwritten or output.claim or output.path in declared or _is_special(output.path)):
                 has_moved |= os.path.lexists(output.path)
                 for place in self._move_aside(job, output.path, "removed"):
                     self._keep(job, output.path, place, KeptKind.REMOVED, is_from_before=True)
-                _remove_empty_parents(output.path, self._directory)
+                _remove_empty_parents(output.path, self._directory, shared)
         return has_moved
 
     def restore(self, files: Iterable[KeptRecord]) -> None:
@@ -132,7 +149,10 @@ class Outputs:
         while self._obsolete:
             kept = self._obsolete.pop()
             with suppress(OSError):
-                if kept.kind is not KeptKind.EARLIER or _are_equal(kept.place, kept.path):
+                if kept.kind is KeptKind.OWN and (strays := _strays(kept.place, kept.path)):
+                    for name in contents_of(kept.place).keys() - strays:
+                        os.unlink(os.path.join(kept.place, name))
+                elif kept.kind is not KeptKind.EARLIER or _are_equal(kept.place, kept.path):
                     remove_tree(kept.place)
             self._swept.append(kept)
 
@@ -141,6 +161,8 @@ class Outputs:
             kept = self._swept.pop()
             if os.path.lexists(kept.place):
                 self._files.set_obsolete(kept, False)
+                if kept.kind is KeptKind.OWN:
+                    self._files.set_kind(kept, KeptKind.OTHER)
             else:
                 self._files.forget_kept(kept)
                 _remove_if_unused(os.path.dirname(kept.place))
@@ -169,16 +191,19 @@ class Outputs:
         if output.claim is not Claim.KEPT and not _is_special(output.path):
             with suppress(OSError):  # The next attempt is then refused, and says why.
                 for place in self._move_aside(job, output.path, "partial"):
-                    is_ours = output.claim is Claim.CLEAN and not _is_newer(contents_of(place), attempt)
-                    kind = KeptKind.PARTIAL if is_ours else KeptKind.OTHER
+                    contents = contents_of(place)
+                    kind = KeptKind.EARLIER if _is_older(contents, attempt) else KeptKind.PARTIAL
+                    if output.claim is not Claim.CLEAN or _is_newer(contents, attempt):
+                        kind = KeptKind.OTHER
                     self._keep(job, output.path, place, kind, is_from_before=False)
 
-    def _link_aside(self, job: JobRecord, path: str) -> None:
+    def _link_aside(self, job: JobRecord, path: str, is_spared: bool) -> None:
         """Give a second name to a file that publishing will replace, unless it is this job's own."""
         target = os.path.realpath(path)
         kind = self._kind_of(job, target, self._files.last_writer(path))
+        is_needed = is_spared or kind is not KeptKind.OWN
         with suppress(OSError):
-            for place in self._move_aside(job, target, "before", _link_or_copy) if kind is not KeptKind.OWN else ():
+            for place in self._move_aside(job, target, "before", _link_or_copy) if is_needed else ():
                 self._keep(job, path, place, kind, is_from_before=True)
 
     def _drop_second_names(self, output: OutputRecord) -> None:
@@ -195,10 +220,10 @@ class Outputs:
             return KeptKind.OWN  # Empty directories, which nobody can miss.
         if writer is None or writer.contents is None or not contents.items() <= writer.contents.items():
             return KeptKind.OTHER
-        if (writer.run_id, writer.job_id) == (self._run_id, job.id):
-            return KeptKind.OWN
-        # A job can add to its last run's file in ways that its command does not show, so that is not simply deleted.
-        return KeptKind.EARLIER if writer.maker == self.maker(job) else KeptKind.OTHER
+        if (writer.run_id, writer.job_id) != (self._run_id, job.id):
+            return KeptKind.EARLIER  # A job can add to another run's file in ways that its command does not show.
+        successes = [attempt for attempt in self._book.attempts(job) if attempt.ended and attempt.cause is None]
+        return KeptKind.OWN if successes and not _is_older(contents, successes[-1]) else KeptKind.EARLIER
 
     def _move_aside(self, job: JobRecord, path: str, label: str, move: _Move = os.rename) -> Iterator[str]:
         """Rename a file, if it is there. Yield its new place, after any that a controller used and did not record."""
@@ -214,8 +239,10 @@ class Outputs:
                 yield _move_to_either(move, path, *places)
             return
 
-    def _keep(self, job: JobRecord, path: str, place: str, kind: KeptKind, is_from_before: bool) -> None:
-        self._files.add_kept(KeptRecord(self._run_id, job.id, job.attempts, path, place, kind, is_from_before))
+    def _keep(
+        self, job: JobRecord, path: str, place: str, kind: KeptKind, is_from_before: bool, note: str | None = None
+    ) -> None:
+        self._files.add_kept(KeptRecord(self._run_id, job.id, job.attempts, path, place, kind, is_from_before, note))
 
     def _kept_from(self, output: OutputRecord) -> list[KeptRecord]:
         return [kept for kept in self._files.kept(output.job_id) if kept.path == output.path]
@@ -267,9 +294,9 @@ def _remove_if_unused(folder: str) -> None:
             os.rmdir(folder)
 
 
-def _remove_empty_parents(path: str, top: str) -> None:
+def _remove_empty_parents(path: str, top: str, spared: Container[str]) -> None:
     with suppress(OSError):
-        while (path := os.path.dirname(path)) != top and is_within(path, top):
+        while (path := os.path.dirname(path)) != top and is_within(path, top) and path not in spared:
             os.rmdir(path)
 
 
@@ -290,6 +317,19 @@ def _is_newer(contents: Contents, attempt: AttemptRecord) -> bool:
     ended = attempt.ended or 0
     newest = max((modified for _, modified in contents.values()), default=0) / 1e9
     return newest > ended + (ended == int(ended))
+
+
+def _is_older(contents: Contents, attempt: AttemptRecord) -> bool:
+    """Say whether a file is from before the attempt, which may then have moved the only copy there."""
+    return any(modified / 1e9 < attempt.created - _CLOCK_TICK for _, modified in contents.values())
+
+
+def _strays(old: str, new: str) -> set[str]:
+    """Return the files of an old directory whose type the new one lacks, such as notes that a person left there."""
+    if not os.path.isdir(old) or os.path.islink(old):
+        return set()
+    suffixes = {os.path.splitext(name)[1] for name in contents_of(new)}
+    return {name for name in contents_of(old) if os.path.splitext(name)[1] not in suffixes}
 
 
 def _are_equal(old: str, new: str) -> bool:

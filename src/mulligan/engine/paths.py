@@ -33,7 +33,11 @@ class Input(Struct, frozen=True, gc=False):
     path: str
     pattern: str | None = None  # The same as a glob, for when no file has that very name.
     is_program: bool = False
+    is_helper: bool = False  # A program that another one runs or imports.
     is_row: bool = False  # The file that a glob found for this row. Nobody declared it, so the job may change it.
+
+    def covers(self, path: str) -> bool:
+        return is_within(path, self.path) or (self.pattern is not None and overlaps(self.pattern, path))
 
 
 class JobPaths:
@@ -85,12 +89,21 @@ class JobPaths:
         return {self.real(_joined(self.workdir(job), word)) for word in words}
 
     def mentioned(self, job: Job) -> set[str]:
-        """Return each word of a job's command and scripts as a glob, in case it names files that the job reads."""
+        """Return each word of a job's command and scripts as a glob, in case it names files that the job reads.
+
+        A directory into which the job writes is left out, since that is reason enough to name it.
+        """
         variables = self._variables(job)
         words = {word for text in self._texts(job) for word in tokens(text, variables)}
         values = self.values(job)
         patterns = (re.sub(r"\$\{?\w+\}?", "*", fill(word.rpartition("=")[2], values)) for word in words)
-        return {self.real(_joined(self.workdir(job), it)) for it in patterns if re.search(r"\w", it) and "\n" not in it}
+        named = {self.real(_joined(self.workdir(job), it)) for it in patterns if re.search(r"\w", it)}
+        return named - {part for output in self.outputs(job) for part in lineage(output.path)}
+
+    def shared_directories(self, entry: Entry) -> set[str]:
+        """Return the directories above an entry's outputs that are the same for every row."""
+        fixed = (os.path.dirname(template.partition("{")[0]) for template in _output_templates(entry))
+        return {part for directory in fixed for part in lineage(self._real_directory(self.real(directory)))}
 
     def workdir(self, job: Job) -> str:
         if job.entry.workdir == ".":
@@ -162,7 +175,7 @@ class JobPaths:
         """Every output starts with one of these, which rules most paths out without listing any row's outputs."""
         roots = set()
         for entry in {job.entry.name: job.entry for job in self._plan.jobs}.values():
-            for template in (*entry.outputs, *(it.url.removeprefix("file://") for it in entry.staging.outputs)):
+            for template in _output_templates(entry):
                 fixed, brace, rest = template.partition("{")
                 is_anywhere = brace and (not fixed or "/" in rest)  # A row may name any path, or a link to one.
                 roots.add("/" if is_anywhere else self.real(f"{fixed}_")[:-1] if brace else self.real(fixed))
@@ -174,7 +187,7 @@ class JobPaths:
             path = self.real(_joined(directory, program))
             is_ours = "$" not in program and (is_within(path, self.directory) or not program.startswith(("/", "~/")))
             paths = [path, *map(self.real, self._scripts.helpers(path, directory))] if is_ours else []
-            self._programs[program, directory] = tuple(Input(path, is_program=True) for path in paths)
+            self._programs[program, directory] = tuple(Input(it, is_program=True, is_helper=it != path) for it in paths)
         return self._programs[program, directory]
 
     def _code_directory(self, job: Job) -> str:
@@ -227,11 +240,23 @@ def is_within(path: str, directory: str) -> bool:
     return path == directory or path.startswith(f"{directory.rstrip('/')}/")
 
 
+def overlaps(pattern: str, path: str) -> bool:
+    """Say whether a glob can match a path, a directory above it, or something inside it."""
+    from fnmatch import fnmatchcase
+
+    parts = zip(pattern.partition("/**")[0].split("/"), path.split("/"), strict=False)
+    return all(name == wanted or fnmatchcase(name, wanted) for wanted, name in parts)
+
+
 def lineage(path: str) -> Iterator[str]:
     """Yield an absolute path, and then each directory above it but the root."""
     while path:
         yield path
         path = path.rpartition("/")[0]
+
+
+def _output_templates(entry: Entry) -> list[str]:
+    return [*entry.outputs, *(transfer.url.removeprefix("file://") for transfer in entry.staging.outputs)]
 
 
 def _joined(directory: str, path: str) -> str:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mulligan.backends.registry import backend_class
 from mulligan.engine import tables
@@ -17,7 +18,7 @@ from mulligan.engine.conflicts import Conflicts
 from mulligan.engine.files import changed_at
 from mulligan.engine.graph import Node
 from mulligan.engine.outputs import Outputs
-from mulligan.engine.paths import JobPaths, Output
+from mulligan.engine.paths import JobPaths, Output, lineage
 from mulligan.engine.staging import kept_files
 from mulligan.engine.staleness import LOOPING, Occasion, Staleness
 from mulligan.engine.sync import sync
@@ -53,6 +54,10 @@ class Results:
         self.versions = Versions(book, plan, self.paths, synced.records, uses_snapshots=not is_dry_run)
         self._conflicts = Conflicts(book, plan, self.paths, outputs)
         self._generated: dict[str, bool] = {}
+        self._checked_entries: set[str] = set()
+        self.remarks: list[str] = []  # For the user, about the jobs that were launched.
+        if not (is_dry_run or synced.had_jobs):
+            self._inherit_outputs()
         if not is_dry_run:
             outputs.restore(book.files.kept_of_returned_rows())
         self._staleness = Staleness(book, plan, self.nodes, self.paths, self.versions, occasion)
@@ -69,15 +74,19 @@ class Results:
         self._conflicts.refuse_any(to_run, looks_at_the_disk=is_starting)
 
     def warnings(self) -> Iterator[str]:
-        """Point out sources that match nothing, since a misspelt one would never make its job stale."""
+        """Point out sources that match nothing, since a misspelt one would never make its job stale.
+
+        Those of a job with parents are looked at when it is launched, since the parents may make them.
+        """
         new = {
             it.job.entry.name: it.job for it in self.nodes if it.job and it.job.entry.sources and not it.record.attempts
         }
         for job in new.values():
-            for path in () if job.needs or job.after_any else self.versions.unmatched(job):
-                yield printable(
-                    f'"{job.name}" reads "{self.paths.shown(path)}", which matches no file. Check its name.'
-                )
+            yield from () if job.needs or job.after_any else self._unmatched(job)
+
+    def _unmatched(self, job: Job) -> Iterator[str]:
+        for path in map(self.paths.shown, self.versions.unmatched(job)):
+            yield printable(f'"{job.name}" reads "{path}", which matches no file. Check its name.')
 
     def obstacle(self, node: Node, pool: Pool) -> Obstacle | None:
         assert node.job
@@ -114,6 +123,7 @@ class Results:
         assert node.job
         job = node.job
         record = node.record
+        has_lost_sources = self.versions.has_lost_sources(record)
         if attempt.number > 1 and (record.starts_afresh or not self.versions.is_as_launched(job, record)):
             self._retire_checkpoint(record, attempt)
         record.starts_afresh = False
@@ -121,10 +131,26 @@ class Results:
         record.stale = None
         self.versions.record_launch(job, record, attempt)
         self._book.save_attempt(attempt)
+        if job.entry.sources and (job.needs or job.after_any) and job.entry.name not in self._checked_entries:
+            self._checked_entries.add(job.entry.name)
+            self.remarks += self._unmatched(job) if attempt.number == 1 else ()
         if (job.entry.outputs or job.entry.staging.outputs) and _shares_a_disk(attempt.backend):
-            is_named_after_it = "{mulligan." in repr((job.entry.outputs, job.entry.staging.outputs))
-            outputs = self.paths.outputs(job, facts() if is_named_after_it else None)
-            self._outputs.claim(record, outputs, job.entry.keeps_outputs)
+            self._clear_the_way(job, record, facts, has_lost_sources)
+
+    def _clear_the_way(
+        self, job: Job, record: JobRecord, facts: Callable[[], Mapping[str, str]], has_lost_sources: bool
+    ) -> None:
+        entry = job.entry
+        is_named_after_it = "{mulligan." in repr((entry.outputs, entry.staging.outputs))
+        outputs = self.paths.outputs(job, facts() if is_named_after_it else None)
+        if not (is_named_after_it or entry.keeps_outputs) and self.paths.followers(entry.name) != {entry.name}:
+            self._outputs.set_aside_undeclared(record, self.paths.producers)
+        paths = {output.path for output in outputs}
+        spared = paths if has_lost_sources else self.paths.appended(job) if any(map(os.path.isfile, paths)) else ()
+        self._outputs.claim(record, outputs, entry.keeps_outputs, spared)
+        if entry.workdir != "." and not paths.isdisjoint(lineage(workdir := self.paths.workdir(job))):
+            with suppress(OSError):  # The attempt then fails, and says why.
+                os.makedirs(workdir, exist_ok=True)
 
     def record_end(self, node: Node, attempt: AttemptRecord, parents_ended: float) -> None:
         assert node.job
@@ -161,17 +187,40 @@ class Results:
         has_moved = False
         while self._removed:
             record = self._removed.pop()
-            if record.attempts and record.state not in LIVE and record.table_name in self._gathered_tables:
-                if record.stamps is None:
-                    self._outputs.adopt(record, list(self._guess_outputs(record)))
-                    record.stamps = 0
-                    self._book.save_jobs([record])
-                if any(
-                    output.claim for output in self._book.files.outputs_of(record.id)
-                ):  # Its cleanup is not waited for.
-                    self._outputs.release(record, self._book.attempts(record)[-1])
-                has_moved |= self._outputs.set_aside_removed(record, self.paths.producers)
+            row = self._gathered_tables.get(record.table_name)
+            if row is None or row.entry.keeps_outputs or record.state in LIVE:
+                continue
+            if record.attempts and record.stamps is None:
+                self._outputs.adopt(record, list(self._guess_outputs(record)))
+                record.stamps = 0
+                self._book.save_jobs([record])
+            outputs = self._book.files.outputs_of(record.id)
+            if any(output.claim for output in outputs):  # Its cleanup is not waited for.
+                self._outputs.release(record, self._book.attempts(record)[-1])
+            if outputs:
+                shared = self.paths.shared_directories(row.entry)
+                has_moved |= self._outputs.set_aside_removed(record, self.paths.producers, shared)
         return has_moved
+
+    def _inherit_outputs(self) -> None:
+        """Take over what the run that this one replaces made under names that are no longer declared.
+
+        They are then set aside as this run's own would be, so that `--fresh` does not merge a row that was withdrawn.
+        """
+        earlier = self._book.predecessor() if self._gathered_tables else None
+        if earlier is None:
+            return
+        records = {node.record.name: node.record for node in self.nodes}
+        for output in earlier.files.current_outputs():
+            maker = None if output.path in self.paths.producers else earlier.job_by_id(output.job_id)
+            if maker is None or maker.table_name not in self._gathered_tables or not os.path.lexists(output.path):
+                continue
+            if maker.name not in records:
+                row = JobRecord(0, self._book.id, maker.name, maker.table_name, 0, 0, maker.requested, removed=True)
+                self._book.add_jobs([row])
+                self._removed.append(row)
+                records[maker.name] = row
+            self._book.files.save_output(replace(output, run_id=self._book.id, job_id=records[maker.name].id))
 
     @cached_property
     def _gathered_tables(self) -> dict[str | None, Job]:

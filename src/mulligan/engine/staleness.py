@@ -4,6 +4,7 @@ A stale job starts over together with all that follows it, so the graph then run
 """
 
 import os
+import re
 from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Sequence
@@ -18,7 +19,7 @@ from msgspec.structs import replace
 from mulligan.engine.files import changed_at
 from mulligan.engine.graph import Node
 from mulligan.engine.outputs import Outputs, contents_of
-from mulligan.engine.paths import JobPaths, is_within, lineage, shares_a_disk
+from mulligan.engine.paths import JobPaths, is_within, lineage, overlaps, shares_a_disk
 from mulligan.engine.sync import Synced, release_held, take_back_if_queued
 from mulligan.engine.versions import Change, Versions
 from mulligan.ledger.book import Book
@@ -40,7 +41,7 @@ class Occasion(Enum):
     UNATTENDED = auto()  # By `--once`.
     UNDER_WAY = auto()  # By a controller that has looked before, so whatever is new happened while the run ran.
     ONLY_LOOKING = auto()  # Stale jobs are marked so, and nothing runs again.
-    SUPERSEDED = auto()  # The run only finishes what it has begun, so nothing is looked for.
+    SUPERSEDED = auto()  # The run only finishes what it has begun, so a job is stale only if its output was taken.
 
 
 class Findings(Struct):
@@ -79,6 +80,8 @@ class Staleness:
                 self._adopt_from_format_1(node.job, node.record, outputs)
             if self._occasion is not Occasion.SUPERSEDED:
                 self._examine(node, node.job, command)
+            elif node.record.id in self._overwritten and self._is_awaited(node):
+                self._settle(node, self._outputs_change(node.job, node.record))
         while self._to_run:
             self._follow(self._to_run.popleft())
         tables = {record.table_name for record in self._findings.restarted if record.table_name}
@@ -212,7 +215,7 @@ class Staleness:
         """Act on what was found of a job that has succeeded."""
         assert node.job
         reason = change.reason if change else None
-        if change and node.job.entry.reruns and self._occasion is not Occasion.ONLY_LOOKING:
+        if change and node.job.entry.reruns and self._occasion not in (Occasion.ONLY_LOOKING, Occasion.SUPERSEDED):
             self._start_over(node, change)
         elif reason != node.record.stale:
             node.record.stale = reason
@@ -324,12 +327,43 @@ class Staleness:
         read = [wanted.path for wanted in self._paths.inputs(job)]
         if table := self._plan.table_sources.get(job.entry.name):
             read.append(self._paths.real((job.values[0] or table.path) if table.is_glob else table.path))
-        names += (producer.name for path in read for producer in self._paths.producers_of(path))
+        names += (producer.name for path in read for _, producer in self._paths.producers_of(path))
+        names += self._makers_of_deleted_files(job)
         glob = self._glob_with_its_piece(node)
         for name in names:
             if (name, glob) not in self._supplied:
                 self._supplied.add((name, glob))
                 yield from self._members[name]
+
+    def _makers_of_deleted_files(self, job: Job) -> Iterator[str]:
+        """Yield the earlier jobs whose deleted outputs a job's sources or command name, by a glob or a directory."""
+        deleted = self._deleted_intermediates
+        if not deleted:
+            return
+        patterns = {it.pattern or it.path for it in self._paths.inputs(job) if it.path} | self._paths.mentioned(job)
+        for pattern in patterns:
+            if (job.entry.name, pattern) in self._supplied:
+                continue
+            self._supplied.add((job.entry.name, pattern))
+            fixed = re.split(r"[*?[]", pattern)[0]
+            for path in deleted[bisect_left(deleted, fixed) : bisect_left(deleted, f"{fixed}\U0010ffff")]:
+                for maker in self._paths.producers[path] if overlaps(pattern, path) else ():
+                    if job.entry.name in self._paths.followers(maker.entry.name) - {maker.entry.name}:
+                        yield maker.name
+
+    @cached_property
+    def _deleted_intermediates(self) -> list[str]:
+        """The outputs, in order, of the jobs that have lost any and that are followed at more than one step."""
+        jobs = ((it.job, it.record) for it in self._nodes if it.job and it.record.state is JobState.SUCCEEDED)
+        early = ((job, record) for job, record in jobs if len(self._paths.followers(job.entry.name)) > 2)
+        lost = (job for job, record in early if self._output_gone(job, record))
+        return sorted({it.path for job in lost for it in self._paths.outputs(job) if it.path in self._paths.producers})
+
+    def _is_awaited(self, node: Node) -> bool:
+        """Say whether a job has succeeded, and a dependant has yet to use its result."""
+        names = node.record.name, node.record.table_name
+        dependants = (other for name in names for other in self._dependants.get(name, ()))
+        return node.record.state is JobState.SUCCEEDED and any(it.record.state is JobState.WAITING for it in dependants)
 
     def _has_dependants(self, job: Job) -> bool:
         return job.name in self._dependants or job.table in self._dependants

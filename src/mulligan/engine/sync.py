@@ -20,6 +20,7 @@ class Synced(Struct, frozen=True):
     digests: list[int]  # Of their commands as they are now.
     removed: list[JobRecord]
     returned: set[int]  # The ids of those that were removed, and are in the plan again.
+    had_jobs: bool
 
 
 def sync(book: Book, plan: Plan) -> Synced:
@@ -29,6 +30,7 @@ def sync(book: Book, plan: Plan) -> Synced:
     digests = list(command_digests(plan))
     _mask_names(book, plan, known)
     _follow_renames(book, plan, known, digests)
+    had_jobs = bool(known)
     were_removed = {record.id for record in known.values() if record.removed}
     for job, digest in zip(plan.jobs, digests, strict=True):
         record, needs_digest = known.pop(job.name, None), needs.of(job)
@@ -51,12 +53,13 @@ def sync(book: Book, plan: Plan) -> Synced:
     book.add_jobs(added)
     changed += release_held(records, edited_tables)
     book.save_jobs(changed)
-    return Synced(records, digests, list(known.values()), were_removed - {it.id for it in known.values()})
+    returned = were_removed - {record.id for record in known.values()}
+    return Synced(records, digests, list(known.values()), returned, had_jobs)
 
 
 def _mask_names(book: Book, plan: Plan, known: dict[str, JobRecord]) -> None:
     """Rename the rows whose names hold a secret, as they may in format 1, so that they do not run again."""
-    for name in known.keys() - {job.name for job in plan.jobs}:
+    for name in known.keys() - {job.name for job in plan.jobs} if known else ():
         if (masked := public_name(name)) not in known:
             known[masked] = known.pop(name)
             book.rename_job(known[masked], masked)

@@ -20,6 +20,8 @@ from mulligan.engine.paths import JobPaths, is_within, lineage
 from mulligan.ledger.book import Book
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import Plan, Rows, TableSource
+from mulligan.model.states import JobState
+from mulligan.model.text import printable
 
 
 class _Memory(Struct, frozen=True):
@@ -27,6 +29,11 @@ class _Memory(Struct, frozen=True):
     made_by: int | None = None  # If its parents wrote it, a digest of how far they had run.
     numbers: Mapping[int, int] = {}  # Of every dsub task that it has had, by a digest of the task's contents.
     is_pending: bool = False  # Its parents had yet to end.
+    earlier: frozenset[str] = frozenset()  # While they have, what a glob matched before they started.
+
+    @property
+    def settled_matches(self) -> frozenset[str]:
+        return self.earlier if self.is_pending else frozenset(row[0] for row in self.rows.values)
 
 
 def resolve(book: Book, plan: Plan, pinned: Mapping[str, Rows] = {}) -> Plan:
@@ -42,6 +49,8 @@ def resolve(book: Book, plan: Plan, pinned: Mapping[str, Rows] = {}) -> Plan:
     for name, source in plan.table_sources.items():
         if name not in pinned and (rows := _rows_of(book, paths, name, source, is_superseded)):
             chosen[name] = rows
+            if source.is_glob and source.parents and not is_superseded:
+                _refuse_leftovers(book, plan, paths, name)
     if any(name in plan.table_sources and rows != plan.table_sources[name].rows for name, rows in chosen.items()):
         plan = plan.expand(chosen)
     plan = _without_pieces_of_withdrawn_rows(book, paths, plan)
@@ -73,7 +82,8 @@ def _origin(book: Book, paths: JobPaths, name: str, source: TableSource, old: _M
     jobs, _, is_under_way = book.attempts_of(source.parents)
     is_pending = is_under_way or not jobs
     is_theirs = (old and old.made_by == progress) or (not is_pending and is_generated(book, paths, name, source))
-    return _Memory(source.rows, progress if is_theirs else None, is_pending=is_pending)
+    earlier = old.settled_matches if old and is_pending and source.is_glob else frozenset()
+    return _Memory(source.rows, progress if is_theirs else None, is_pending=is_pending, earlier=earlier)
 
 
 def current_rows(plan: Plan, names: Collection[str]) -> dict[str, Rows]:
@@ -99,6 +109,31 @@ def _rows_of(book: Book, paths: JobPaths, name: str, source: TableSource, is_sup
             gone = _still_made(book, paths, source, gone)
         return replace(rows, values=sorted({*rows.values, *gone}))
     return _renumbered(rows, old.numbers) if source.is_numbered and rows else rows
+
+
+def _refuse_leftovers(book: Book, plan: Plan, paths: JobPaths, name: str) -> None:
+    """Raise InputError if a glob's parent has run again, and has rewritten only some of the files that it had made."""
+    source = plan.table_sources[name]
+    old = _recall(book, name)
+    if old is None or not (old.is_pending or old.made_by not in (None, _progress(book, source))):
+        return
+    for parent in (job for job in plan.jobs if job.name in source.parents and not job.entry.keeps_outputs):
+        record = book.job(parent.name)
+        attempts = book.attempts(record) if record and record.state is JobState.SUCCEEDED else []
+        spans = [(it.created, it.ended) for it in attempts if it.ended and it.cause is None]
+        if len(spans) < 2:
+            continue
+        times = {match: changed_at(paths.real(match)) for match in old.settled_matches}
+        present = {match: time for match, time in times.items() if os.path.lexists(paths.real(match))}
+        left = [match for match, time in present.items() if any(start <= time <= end for start, end in spans[:-1])]
+        if left and any(time >= spans[-1][0] for time in present.values()):
+            raise InputError(
+                printable(
+                    f'"{parent.name}" has run again, and has left {len(left):,} of its old files among the rows of '
+                    f'"{name}", such as "{min(left)}". Delete them, and declare its `outputs` so that they are cleared '
+                    "in future. If it only updates some of them, add `keep_outputs: true` too."
+                )
+            )
 
 
 def _still_made(book: Book, paths: JobPaths, source: TableSource, rows: set[tuple[str, ...]]) -> set[tuple[str, ...]]:
@@ -140,7 +175,7 @@ def _without_pieces_of_withdrawn_rows(book: Book, paths: JobPaths, plan: Plan) -
 
 def _is_own_output(paths: JobPaths, table: str, match: str) -> bool:
     """Say whether a glob's match is made by the table's other rows or by later jobs, and not updated in place."""
-    producers = paths.producers_of(paths.real(match))
+    producers = (job for _, job in paths.producers_of(paths.real(match)))
     others = (job for job in producers if not (job.entry.name == table and job.values[0] == match))
     return any(job.entry.name in paths.followers(table) and not job.entry.keeps_outputs for job in others)
 
@@ -190,7 +225,7 @@ def is_generated(book: Book, paths: JobPaths, name: str, source: TableSource) ->
 
 def _is_declared(paths: JobPaths, name: str, source: TableSource) -> bool:
     matches = [row[0] for row in source.rows.values[:1]] if source.is_glob and source.rows else []
-    producers = (job for path in [source.path, *matches] for job in paths.producers_of(paths.real(path)))
+    producers = (job for path in [source.path, *matches] for _, job in paths.producers_of(paths.real(path)))
     return any(job.entry.name != name for job in producers)
 
 

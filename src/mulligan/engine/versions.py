@@ -9,7 +9,7 @@ import os
 import stat
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 
 import msgspec
@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from mulligan.backends.registry import backend_class
 from mulligan.engine import snapshots
 from mulligan.engine.digests import OUTDATED, NeedsDigests, command_digest, digest
-from mulligan.engine.files import Fingerprint, cost_of_reading, files_in, fingerprint, is_same
+from mulligan.engine.files import Fingerprint, changed_at, cost_of_reading, files_in, fingerprint, is_same, own_streams
 from mulligan.engine.paths import Input, JobPaths
 from mulligan.ledger.book import Book
 from mulligan.ledger.records import AttemptRecord, JobRecord
@@ -32,11 +32,13 @@ _COARSEST_TIMESTAMP = 2.0  # A file that was written this recently could be writ
 _CLOCK_SKEW = 2.0  # Between a node and a file server.
 _INSTALL = "install"
 _UNKNOWN = Fingerprint(-1, -1)
+_GONE = Fingerprint(-2, -1)  # The job used the file up, or its loss has been accepted.
 
 
 class Manifest(Struct, frozen=True):
     files: Mapping[str, Fingerprint] = {}
     software: Mapping[str, int] = {}  # A digest of a bundle's `install`, and of the settings for each pool.
+    sources: tuple[str, ...] = ()  # As they were declared.
 
 
 class Change(Struct, frozen=True):
@@ -51,11 +53,20 @@ class _Listing(Struct, eq=False):
     """A job's files and software as they are now."""
 
     files: dict[str, os.stat_result | Fingerprint]  # One that is in the job's bundle is as it is there.
-    programs: frozenset[str]
-    named: frozenset[str]  # Those that were named outright, and not found by a glob or in a directory.
+    inputs: tuple[Input, ...]
+    entry: Entry
     software: Mapping[str, int]
     stamps: int
     is_recent: bool  # So its stamps cannot be relied on.
+
+    @property
+    def programs(self) -> set[str]:
+        return {wanted.path for wanted in self.inputs if wanted.is_program}
+
+    @property
+    def row_files(self) -> set[str]:
+        """The file that a glob found for this row, unless it is a source too."""
+        return {it.path for it in self.inputs if it.is_row} - {it.path for it in self.inputs if not it.is_row}
 
 
 class Versions:
@@ -72,11 +83,13 @@ class Versions:
         self._software: dict[str, Mapping[str, int]] = {}
         self._manifests = {0: Manifest()}
         self._fingerprints: dict[tuple[str, int, int], Fingerprint] = {}
+        self._own_streams = own_streams()
         self.look_again()
 
     def look_again(self) -> None:
         """Forget what was seen on the disk. Within one step, the rows of a table share what is known of their files."""
         self._listings: dict[object, _Listing] = {}
+        self._found: dict[tuple[Input, str], list[tuple[str, os.stat_result]]] = {}
         self._differences: dict[tuple[int, _Listing], list[str]] = {}
         self._saved: dict[tuple[int, _Listing], int] = {}
         self._recent_fingerprints: dict[tuple[str, int, int], Fingerprint] = {}
@@ -123,24 +136,34 @@ class Versions:
         record.stamps = OUTDATED if listing.is_recent else listing.stamps
         if (earlier, listing) not in self._saved:
             known = self._manifest(earlier).files
-            files = {name: it for name, it in known.items() if self._is_intermediate(self._absolute(name))}
+            files = {name: _GONE for name in known if not os.path.exists(self._absolute(name))}
+            files |= {name: it for name, it in known.items() if self._is_intermediate(self._absolute(name))}
+            programs = listing.programs
             for path, found in listing.files.items():
-                files[self._paths.shown(path)] = self._fingerprint(path, found, may_skip=path not in listing.programs)
-            self._saved[earlier, listing] = self._save(Manifest(files, listing.software))
+                files[self._paths.shown(path)] = self._fingerprint(path, found, may_skip=path not in programs)
+            self._saved[earlier, listing] = self._save(Manifest(files, listing.software, job.entry.sources))
         record.manifest = self._saved[earlier, listing]
 
     def unmatched(self, job: Job) -> list[str]:
         """Return those of a job's sources and inputs that stand for no file."""
-        wanted = (it for it in self._paths.inputs(job) if it.path and not it.is_program)
-        return [it.path for it in wanted if not (os.path.exists(it.path) or any(self._find(it, job.entry)))]
+        wanted = (it for it in self._paths.inputs(job) if it.path and not (it.is_program or it.is_row))
+        return [it.path for it in wanted if not (os.path.exists(it.path) or self._find(it, job.entry))]
+
+    def has_lost_sources(self, record: JobRecord) -> bool:
+        """Say whether a file that the job last read is gone for good, so that what it made cannot be made again."""
+        files = {self._absolute(name): it for name, it in self._manifest(record.manifest).files.items()}
+        lost = (path for path, known in files.items() if known == _GONE or not os.path.exists(path))
+        return not all(map(self._is_intermediate, lost))
 
     def files_change(self, job: Job, record: JobRecord) -> Change | None:
         """Say how a job's files or software differ from those recorded. If only their times do, those are recorded."""
         listing = self._listing(job)
         if listing.stamps == record.stamps:
             return None
-        if paths := self._different_files(record.manifest, listing):
-            verb = "has changed" if paths[0] in listing.files else "is gone"
+        paths = self._different_files(record.manifest, listing)
+        if paths and not self._is_only_redeclared(record, listing, paths):
+            is_known = self._manifest(record.manifest).files.get(self._paths.shown(paths[0]), _GONE) != _GONE
+            verb = "is gone" if paths[0] not in listing.files else "has changed" if is_known else "is new"
             others = f", with {len(paths) - 1:,} more" if paths[1:] else ""
             reason = f'"{self._paths.shown(paths[0])}" {verb}{others}'
             return Change(reason, tuple(paths), not listing.programs.isdisjoint(paths))
@@ -153,7 +176,8 @@ class Versions:
         """Correct the manifest for what happened between the launch and the end.
 
         A change that was made while the attempt was still queued is part of what it ran. So is a program that it built,
-        and an input that it used up. A program that was written while it ran is of no known version.
+        an input that it used up, and what it did to its row's file. Any other file that was written while it ran is of
+        no known version.
         """
         listing = self._listing(job)
         if listing.stamps == record.stamps:
@@ -162,19 +186,19 @@ class Versions:
         recorded = self._manifest(record.manifest)
         files = dict(recorded.files)
         different = set(self._different_files(record.manifest, listing))
-        for path in different | listing.programs:
+        files |= {self._paths.shown(path): _GONE for path in _used_up(list(map(self._absolute, files)), listing)}
+        programs = listing.programs
+        row_files = listing.row_files
+        for path, found in listing.files.items():
             name = self._paths.shown(path)
-            found = listing.files.get(path)
-            if found is None and path in listing.named:
-                files.pop(name, None)
-            elif not isinstance(found, os.stat_result):
+            if isinstance(found, Fingerprint) or not (path in different or _is_rewritten(files[name], found)):
                 continue
-            elif found.st_ctime <= before_start or (path in listing.programs and name not in files):
+            is_during = found.st_ctime <= (attempt.ended or 0) + _CLOCK_SKEW
+            is_built = path in programs and name not in files
+            if found.st_ctime <= before_start or is_built or (is_during and path in row_files):
                 files[name] = self._fingerprint(path, found)
-            elif (
-                path in listing.programs and attempt.exit_code == 0 and _was_written_during(attempt, files[name], found)
-            ):
-                # A job that builds the same program again must not run for ever.
+            elif is_during and name in files and attempt.exit_code == 0:
+                # A job that writes the same contents again must not run for ever.
                 files[name] = files[name] if record.loops and path not in different else _UNKNOWN
         if isinstance(script := job.entry.command, Script) and not job.entry.bundle:
             name = self._paths.shown(self._paths.real(script.path))
@@ -189,12 +213,31 @@ class Versions:
     def _different_files(self, manifest: int, listing: _Listing) -> list[str]:
         if (manifest, listing) not in self._differences:
             old = {self._absolute(name): known for name, known in self._manifest(manifest).files.items()}
-            paths = [path for path in old if path not in listing.files and not self._is_intermediate(path)]
+            unlisted = (path for path in old if path not in listing.files)
+            paths = [path for path in unlisted if not self._may_be_unlisted(path, old[path], listing)]
             for path, found in listing.files.items():
                 if path not in old or not is_same(old[path], self._fingerprint(path, found, like=old[path])):
                     paths.append(path)
             self._differences[manifest, listing] = paths
         return self._differences[manifest, listing]
+
+    def _may_be_unlisted(self, path: str, known: Fingerprint, listing: _Listing) -> bool:
+        """Say whether a job is still the same without a file that it had."""
+        if known == _GONE or path in listing.row_files or self._is_intermediate(path):
+            return True
+        if known.is_whole and self._in_bundle(listing.entry, path) == known.sha256:
+            return True
+        return os.path.exists(path) and self._is_own_log(os.stat(path))
+
+    def _is_only_redeclared(self, record: JobRecord, listing: _Listing, different: list[str]) -> bool:
+        """Say whether files differ only because `sources` names fewer, or more that were there for the last attempt."""
+        recorded = self._manifest(record.manifest)
+        if recorded.sources == listing.entry.sources:
+            return False
+        if listing.files.keys().isdisjoint(different):
+            return all(map(os.path.exists, different))
+        launched = max((attempt.created for attempt in self._book.attempts(record)), default=0)
+        return all(self._paths.shown(path) not in recorded.files and changed_at(path) < launched for path in different)
 
     def _software_change(self, job: Job, record: JobRecord, listing: _Listing) -> str | None:
         """Only the pool that it last ran in counts, and only while that is on its ladder."""
@@ -217,11 +260,13 @@ class Versions:
         return self._listings[key]
 
     def _list(self, entry: Entry, inputs: tuple[Input, ...]) -> _Listing:
-        bundled = self._snapshot(entry.bundle) if entry.bundle and inputs else {}
         files: dict[str, os.stat_result | Fingerprint] = {}
-        for path, status in (found for wanted in inputs for found in self._find(wanted, entry)):
-            in_bundle = bundled.get(os.path.join(self._plan.directory, self._paths.shown(path)))
-            files[path] = Fingerprint(0, 0, in_bundle, is_whole=True) if in_bundle else status
+        for wanted in inputs:
+            for path, status in self._find(wanted, entry):
+                if sha256 := self._in_bundle(entry, path):
+                    files[path] = Fingerprint(0, 0, sha256, is_whole=True)
+                elif not (wanted.is_helper and entry.bundle and self._snapshot(entry.bundle)):
+                    files[path] = status
         if entry.name not in self._software:
             self._software[entry.name] = _software_of(entry)
         software = self._software[entry.name]
@@ -229,10 +274,10 @@ class Versions:
         newest = max((found.st_ctime for found in files.values() if isinstance(found, os.stat_result)), default=0)
         return _Listing(
             files,
-            programs=frozenset(wanted.path for wanted in inputs if wanted.is_program),
-            named=frozenset(wanted.path for wanted in inputs),
-            software=software,
-            stamps=digest(stamps, software) if stamps or software else 0,
+            inputs,
+            entry,
+            software,
+            stamps=digest(stamps, software, entry.sources) if stamps or software or entry.sources else 0,
             is_recent=newest > time.time() - _COARSEST_TIMESTAMP,
         )
 
@@ -241,19 +286,26 @@ class Versions:
             self._snapshots[bundle] = snapshots.fingerprints(self._book, self._plan, bundle)
         return self._snapshots.get(bundle, {})
 
-    def _find(self, wanted: Input, entry: Entry) -> Iterator[tuple[str, os.stat_result]]:
-        """Yield the files that an input stands for, less what the job itself and those after it write."""
-        roots = [wanted.path]
-        if wanted.pattern and not os.path.exists(wanted.path):
-            from glob import iglob
+    def _in_bundle(self, entry: Entry, path: str) -> str | None:
+        """Return the SHA-256 that a file has in an entry's snapshot, if it is there."""
+        if entry.bundle is None:
+            return None
+        return self._snapshot(entry.bundle).get(os.path.join(self._plan.directory, self._paths.shown(path)))
 
-            roots = sorted(map(self._paths.real, iglob(wanted.pattern, recursive=True)))
-        elif wanted.is_program and not os.path.isfile(wanted.path):
-            return
-        for path, status in (found for root in roots for found in files_in(root, follows_links=True)):
-            is_ours = path.startswith(f"{self._book.state_directory}/")
-            if stat.S_ISREG(status.st_mode) and not (is_ours or self._paths.is_made_downstream(path, entry.name)):
-                yield path, status
+    def _find(self, wanted: Input, entry: Entry) -> list[tuple[str, os.stat_result]]:
+        """Return the files that an input stands for, less what mulligan, the job itself and those after it write."""
+        key = wanted, entry.name
+        if key not in self._found:
+            self._found[key] = [
+                (path, status)
+                for path, status in _files_of(wanted, self._paths)
+                if not (path.startswith(f"{self._book.state_directory}/") or self._is_own_log(status))
+                and not self._paths.is_made_downstream(path, wanted, entry.name)
+            ]
+        return self._found[key]
+
+    def _is_own_log(self, status: os.stat_result) -> bool:
+        return (status.st_dev, status.st_ino) in self._own_streams
 
     def _fingerprint(
         self, path: str, found: os.stat_result | Fingerprint, may_skip: bool = False, like: Fingerprint | None = None
@@ -284,7 +336,7 @@ class Versions:
         return self._manifests[number]
 
     def _save(self, manifest: Manifest) -> int:
-        if not (manifest.files or manifest.software):
+        if manifest == Manifest():
             return 0
         contents = json.dumps(msgspec.to_builtins(manifest))
         number = digest(contents)
@@ -314,9 +366,28 @@ def _with_script(job: Job, sha256: str | None) -> int:
     return command_digest(replace(job, entry=replace(job.entry, command=Script(job.entry.command.path, sha256 or ""))))
 
 
-def _was_written_during(attempt: AttemptRecord, launched: Fingerprint, now: os.stat_result) -> bool:
-    is_written = (now.st_size, now.st_mtime_ns) != (launched.size, launched.modified)
-    return is_written and now.st_ctime <= (attempt.ended or 0) + _CLOCK_SKEW
+def _files_of(wanted: Input, paths: JobPaths) -> Iterator[tuple[str, os.stat_result]]:
+    roots = [wanted.path]
+    if wanted.pattern and not os.path.exists(wanted.path):
+        from glob import iglob
+
+        roots = sorted(map(paths.real, iglob(wanted.pattern, recursive=True)))
+    elif (wanted.is_program or wanted.is_row) and not os.path.isfile(wanted.path):
+        return
+    for root in roots:
+        yield from (found for found in files_in(root, follows_links=True) if stat.S_ISREG(found[1].st_mode))
+
+
+def _used_up(recorded: Collection[str], listing: _Listing) -> Iterator[str]:
+    """Yield the files of each input that has lost all that it had, as an inbox does when a job empties it."""
+    for wanted in listing.inputs if not listing.files.keys() >= set(recorded) else ():
+        covered = list(filter(wanted.covers, recorded))
+        if listing.files.keys().isdisjoint(covered):
+            yield from covered
+
+
+def _is_rewritten(launched: Fingerprint, now: os.stat_result) -> bool:
+    return (now.st_size, now.st_mtime_ns) != (launched.size, launched.modified)
 
 
 def _stamp(found: os.stat_result | Fingerprint) -> object:

@@ -47,6 +47,12 @@ class Book:
         rows = list(self._database.rows(f"SELECT {RUNS.columns} FROM runs WHERE id = ?", run_id))
         return Book(self._database, self.state_directory, RUNS.record(rows[0])) if rows else None
 
+    def predecessor(self) -> "Book | None":
+        """Return the last run before this one with the same name and source."""
+        sql = "SELECT max(id) FROM runs WHERE name = ? AND identity = ? AND id < ?"
+        number = self._database.value(sql, self.name, self.run().identity, self.id)
+        return self.other(number) if number else None
+
     def save_run(self, run: RunRecord) -> None:
         self._database.change(RUNS.update, *RUNS.row(run))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from mulligan.ledger.database import Database
-from mulligan.ledger.records import KEPT_FILES, OUTPUTS, KeptRecord, OutputRecord
+from mulligan.ledger.records import KEPT_FILES, OUTPUTS, KeptKind, KeptRecord, OutputRecord
 
 
 class FileRecords:
@@ -27,6 +27,9 @@ class FileRecords:
 
     def outputs_of(self, job_id: int) -> list[OutputRecord]:
         return self._outputs("outputs WHERE run_id = ? AND job_id = ?", self._run_id, job_id)
+
+    def current_outputs(self) -> list[OutputRecord]:
+        return self._outputs("outputs WHERE run_id = ? AND NOT overwritten AND claim IS NULL", self._run_id)
 
     def overwritten_outputs(self) -> list[OutputRecord]:
         return self._outputs("outputs INDEXED BY overwritten_outputs WHERE run_id = ? AND overwritten", self._run_id)
@@ -90,6 +93,9 @@ class FileRecords:
     def set_obsolete(self, kept: KeptRecord, is_obsolete: bool) -> None:
         sql = "UPDATE kept_files SET obsolete = ? WHERE place = ?"
         self._database.change(sql, is_obsolete, self._stored(kept.place))
+
+    def set_kind(self, kept: KeptRecord, kind: KeptKind) -> None:
+        self._database.change("UPDATE kept_files SET kind = ? WHERE place = ?", str(kind), self._stored(kept.place))
 
     def forget_kept(self, kept: KeptRecord) -> None:
         self._database.change("DELETE FROM kept_files WHERE place = ?", self._stored(kept.place))

@@ -161,7 +161,7 @@ class KeptKind(StrEnum):
 
     OWN = "own"  # The job's last result in this run, as it made it. It goes once an attempt has succeeded.
     PARTIAL = "partial"  # A failed attempt's. So does this.
-    EARLIER = "earlier"  # The job's result in another run. It goes only if the new one is the same.
+    EARLIER = "earlier"  # A result that may not be possible to make again. It goes only if the new one is the same.
     OTHER = "other"
     REMOVED = "removed"  # Its row has left the table. It is put back if the row returns.
 

@@ -62,14 +62,17 @@ def _in_text(text: str) -> Iterator[str]:
     if "/" not in text and "." not in text and " -m " not in text:
         return
     directory = ""
-    for words in simple_commands(text):
+    commands = list(simple_commands(text))
+    for words in commands:
         if words[:1] == ["cd"]:
             directory = os.path.join(directory, words[-1])
         for program in _in_words(words):
             yield program
             yield os.path.join(directory, program)
-    for quoted, bracketed in re.findall(_SUBSTITUTION, text):
-        yield from _in_text(quoted or bracketed)
+    with_variables_filled = (word for words in commands for word in words)
+    for part in text, *with_variables_filled:
+        for quoted, bracketed in re.findall(_SUBSTITUTION, part):
+            yield from _in_text(quoted or bracketed)
 
 
 def _in_words(words: Sequence[str]) -> Iterator[str]:

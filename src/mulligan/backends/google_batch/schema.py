@@ -111,5 +111,6 @@ SCHEMA = BackendSchema(
     },
     job_keys=_JOB_KEYS,
     runs_images=True,
+    software_keys=("boot_image",),
     own_staging=OwnStaging("gs://", staging_root),
 )

@@ -10,7 +10,7 @@ _MOST_LISTED = 10
 _WHAT_IT_IS = {
     KeptKind.OWN: "its earlier result",
     KeptKind.PARTIAL: "partial, from attempt {attempt}",
-    KeptKind.EARLIER: "from an earlier run",
+    KeptKind.EARLIER: "an earlier result",
     KeptKind.OTHER: "not known to be as a job made it",
     KeptKind.REMOVED: "its row has left the table",
 }
