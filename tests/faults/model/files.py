@@ -49,16 +49,19 @@ class Files:
         source = self._dice.choice(sources)
         files = self._disk.read(source)
         path = self._dice.choice(list(files))
+        readers = [job for job in self._project.known_jobs() if source in self._project.sources(job)]
         if self._dice.random() < 0.2:
             self._did("touch a source", path)
             self._disk.write(path, files[path])
+            # Under an attempt, that cannot be told from an edit that was undone.
+            live = self._trial.watch.live_executions()
+            self._trial.watch.note(Change.TOUCH, [job for job in readers if job in live])
             return
         moment = self._trial.moment()
         if path != source and self._dice.random() < 0.3:
             path = f"{source}/{moment}"
         self._did("change a source", path)
         self._disk.write(path, f"as it was at {moment:05}")  # Often of the same size as before.
-        readers = [job for job in self._project.known_jobs() if source in self._project.sources(job)]
         self._trial.watch.note(Change.SOURCE, readers)
 
     def delete_an_output(self):

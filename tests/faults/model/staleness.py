@@ -11,13 +11,14 @@ class Change(Enum):
     COMMAND = auto()
     ROWS = auto()  # Of a table that it depends on.
     SOURCE = auto()
+    TOUCH = auto()  # Of a source, while an attempt was live. It allows a rerun, and does not call for one.
     GRANT = auto()  # By `retry`.
     NEW = auto()  # It was added to the jobs file.
     DELETION = auto()  # Of its output.
     INTRUSION = auto()  # A person's file was put at its output, which is no reason to run it again.
 
 
-_DISTURBING = (Change.COMMAND, Change.ROWS, Change.SOURCE, Change.GRANT, Change.NEW)
+_DISTURBING = (Change.COMMAND, Change.ROWS, Change.SOURCE, Change.TOUCH, Change.GRANT, Change.NEW)
 
 
 class Staleness:
@@ -66,6 +67,8 @@ class Staleness:
             return "a parent's rows changed"
         if self._latest(Change.SOURCE, job) > last.decided_at:
             return "a source changed"
+        if self._latest(Change.TOUCH, job) > last.decided_at:
+            return "a source was written under it"
         return None
 
     def _unsettled(self, since, ignoring=None):

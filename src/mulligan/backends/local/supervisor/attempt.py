@@ -53,6 +53,7 @@ class Attempt:
         self._status: int | None = None
         self._ended: float | None = None
         self._stopped: str | None = None
+        self._late_stop: str | None = None  # It came after exit 0, so it counts only if writers prove to be at work.
         self._term_at = self._kill_at = inf
         self._termed: set[int] = set()
         self._peak = 0
@@ -77,6 +78,8 @@ class Attempt:
         if is_at_work and self._stopped is None:
             self._stopped = reason
             self._term_at = self.next_look = 0
+        elif self._leftovers:
+            self._late_stop = reason
 
     def look(self, now: float) -> bool:
         """Keep the limits. Returns whether the attempt is over."""
@@ -97,6 +100,8 @@ class Attempt:
             is_out_of_time = now >= self._began + (self._launch["time"] or inf)
             self._leftovers.look(describe(members), self._outputs(), now, must_end=is_out_of_time)
             self._ended = time.time() if self._leftovers.is_waiting else self._ended
+            if self._late_stop:
+                self.stop(self._late_stop)
         elif now >= self._kill_at:
             _signal(members, signal.SIGKILL)
         elif now >= self._term_at:
