@@ -72,7 +72,7 @@ class Attempts:
         self.project.write(".mulligan/go")
 
 
-@pytest.fixture(params=["bash", "busybox", pytest.param("dash", marks=pytest.mark.slow)])
+@pytest.fixture(params=["bash", *(pytest.param(shell, marks=pytest.mark.slow) for shell in ("busybox", "dash"))])
 def attempts(request, project, tmp_path):
     if not (program := shutil.which(request.param)):
         pytest.skip(f"{request.param} is not installed")

@@ -191,6 +191,7 @@ def test_a_planted_defect_is_caught(monkeypatch, plant, promise):
     assert any(breaks(seed, promise) for seed in range(0, 2 * MOST_SEEDS, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("plant", "promise"), PLANTED_IN_PIPELINES)
 def test_a_planted_defect_in_the_handling_of_files_is_caught(monkeypatch, plant, promise):
     plant(monkeypatch)

@@ -33,6 +33,7 @@ def test_every_promise_is_kept_through_every_kind_of_fault():
     assert struck["comparison with a clean run"] >= SEEDS / 5
 
 
+@pytest.mark.slow
 def test_a_crash_at_each_commit_backend_call_and_rename_of_one_run():
     crashes = sum((play(trial).crashes for trial in sweep(SWEPT_SEED)), Counter())
     assert crashes.keys() >= {"before commit", "after commit", "reserve", "submit", "after submit", "updates", "close"}

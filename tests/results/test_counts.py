@@ -10,6 +10,7 @@ REFUSED = "echo 'ConnectionRefusedError: [Errno 111] Connection refused'; exit 1
 ADVANCES = 'date +%N >> "$MULLIGAN_CHECKPOINT/log"'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("retry", [{"retries": 1}, {"max_attempts": 2}])
 def test_an_outage_refunds_nothing_beyond_the_cap(project, run, retry):
     project.jobs({"t": logged(REFUSED, each="1..8", retry=retry | {"backoff": "0s"})})
