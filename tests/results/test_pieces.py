@@ -85,6 +85,22 @@ def test_a_sample_returns_to_a_glob_that_needs_the_whole_table(project, run, del
     update(["x", "y"])
 
 
+def test_adding_a_sample_keeps_those_whose_undeclared_pieces_were_deleted(project, run):
+    def update(samples):
+        split = logged('mkdir -p p; echo $item > "p/$item"', each=samples)
+        work = logged('cp "$item" w/', each="p/*", key="stem", needs=["split/{stem}"], outputs=["w/{stem}"])
+        project.jobs({"split": split, "work": work, "merge": logged("cat w/* > all", needs=["work"])})
+        return run()
+
+    update(["x", "y"])
+    shutil.rmtree(project.path / "p")
+    assert update(["x", "y", "z"]) == ["merge", "split/z", "work/z"]
+    assert project.lines("all") == ["x", "y", "z"]
+    shutil.rmtree(project.path / "p")
+    update(["w", "x", "y", "z"])
+    assert project.lines("all") == ["w", "x", "y", "z"]
+
+
 def test_a_match_that_no_row_made_is_still_refused(project, run):
     project.write("p/z/z")
     write(project, ["x"])

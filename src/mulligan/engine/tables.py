@@ -30,6 +30,7 @@ class _Memory(Struct, frozen=True):
     numbers: Mapping[int, int] = {}  # Of every dsub task that it has had, by a digest of the task's contents.
     is_pending: bool = False  # Its parents had yet to end.
     earlier: frozenset[str] = frozenset()  # While they have, what a glob matched before they started.
+    revision: int | None = None  # Of its parents, when they were last known to have written it.
 
     @property
     def settled_matches(self) -> frozenset[str]:
@@ -83,7 +84,9 @@ def _origin(book: Book, paths: JobPaths, name: str, source: TableSource, old: _M
     is_pending = is_under_way or not jobs
     is_theirs = (old and old.made_by == progress) or (not is_pending and is_generated(book, paths, name, source))
     earlier = old.settled_matches if old and is_pending and source.is_glob else frozenset()
-    return _Memory(source.rows, progress if is_theirs else None, is_pending=is_pending, earlier=earlier)
+    revision = book.revision_of(source.parents) if is_theirs else old.revision if old and is_pending else None
+    made_by = progress if is_theirs else None
+    return _Memory(source.rows, made_by, is_pending=is_pending, earlier=earlier, revision=revision)
 
 
 def current_rows(plan: Plan, names: Collection[str]) -> dict[str, Rows]:
@@ -105,7 +108,7 @@ def _rows_of(book: Book, paths: JobPaths, name: str, source: TableSource, is_sup
         return old.rows
     if source.is_glob and rows and rows.columns == old.rows.columns:
         gone = set(old.rows.values) - set(rows.values)
-        if not is_as_parents_left_it:
+        if gone and not is_as_parents_left_it and old.revision != book.revision_of(source.parents):
             gone = _still_made(book, paths, source, gone)
         return replace(rows, values=sorted({*rows.values, *gone}))
     return _renumbered(rows, old.numbers) if source.is_numbered and rows else rows

@@ -148,6 +148,13 @@ class Book:
         )
         return jobs, int(attempts), bool(unfinished)
 
+    def revision_of(self, names: Sequence[str]) -> int:
+        """Return a number that changes when one of these jobs or rows starts over or is removed, but not when added."""
+        chosen = "IN (SELECT value FROM json_each(?2))"
+        sql = f"""SELECT total(granted_after + removed * (attempts << 24)) FROM jobs
+                  WHERE run_id = ?1 AND (name {chosen} OR table_name {chosen})"""
+        return int(self._database.value(sql, self.id, json.dumps(names)))
+
     def activity(self) -> list[tuple[float, float]]:
         """Return when each attempt was launched and when it ended, in the order of launch. A live one never ends."""
         sql = f"SELECT created, attempts.ended FROM {_OF_THE_RUN} ORDER BY created"
