@@ -519,3 +519,61 @@ def test_an_earlier_run_does_not_finish_on_a_later_runs_file(project, cron):
     project.wait_for_rest()
     cron("--name", "tuesday", calls=2)
     assert (project.lines("seen"), project.status("--run", "monday")["state"]) == (["tuesday"], "failed")
+
+
+def test_a_rows_file_that_grows_under_its_attempt_is_read_again(project):
+    project.write("in/a", "1")
+    project.jobs({"t": logged(f'cp "$item" out/; {until("go")}', each="in/*", outputs=["out/{stem}"])})
+    controller = project.start("run", "jobs.yaml")
+    wait_until(lambda: project.lines("out/a"))
+    project.write("in/a", "12")
+    project.write("go")
+    assert (controller.wait(), project.read("out/a")) == (0, "12")
+
+
+def test_a_withdrawn_row_is_not_merged_although_another_run_made_its_output_last(project, run):
+    def write(rows):
+        work = logged('echo $item > "out/$item"', each=rows, outputs=["out/{item}"])
+        project.jobs({"work": work, "merge": logged("cat out/* > all", needs=["work"])})
+
+    write(["a", "b"])
+    run("--name", "main")
+    run("--name", "trial")
+    write(["a"])
+    run("--name", "main")
+    assert project.lines("all") == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("command", "is_reader"),
+    [("find res -name '*.bam'", True), ("echo res", False), ("rm -f res/x.bam", False), ("true --outdir res", False)],
+)
+def test_only_a_word_that_may_be_read_brings_back_an_intermediate_file(project, run, command, is_reader):
+    jobs = {"a": logged("touch res/x.bam", outputs=["res/x.bam"]), "b": logged(needs=["a"])}
+    project.jobs(jobs | {"c": logged(f"{command}; touch res/all", needs=["b"], outputs=["res/all"])})
+    run()
+    for name in "x.bam", "all":
+        (project.path / "res" / name).unlink(missing_ok=True)
+    assert run() == (["a", "b", "c"] if is_reader else ["c"])
+
+
+@pytest.mark.parametrize(
+    ("command", "program", "helper"),
+    [
+        ("python3 -B p.py", "from lib import (  # a, b\n    u,\n)", "lib/u.py"),
+        ("python3 -B -m lib.u", "", "lib/__init__.py"),
+        ("python3 -B p.py", 'import sys\nsys.path.insert(0, "lib")\nimport u', "lib/u.py"),
+        ("python3 -B p.py", 'import subprocess\nsubprocess.run(["sh", "lib/s.sh"])', "lib/s.sh"),
+        ("python3 -B -c 'import lib.u; pass'", "", "lib/u.py"),
+        ("python3 -B - <<END\nimport lib.u\nEND", "", "lib/u.py"),
+        ("PATH=$PWD/lib:$PATH s.sh", "", "lib/s.sh"),
+    ],
+)
+def test_helpers_count_however_they_are_reached(project, run, command, program, helper):
+    project.write("p.py", program)
+    for name in "u.py", "__init__.py", "s.sh":
+        project.write(f"lib/{name}", "#!/bin/sh\n").chmod(0o755)
+    project.jobs({"a": logged(command)})
+    run()
+    project.write(helper, "#!/bin/sh\n# edited\n")
+    assert run() == ["a"]

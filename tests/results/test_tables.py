@@ -176,3 +176,16 @@ def test_a_parent_that_only_adds_files_is_not_taken_to_have_left_any_behind(proj
         project.jobs({"fetch": logged(f"mkdir -p in; touch in/{name}"), "t": logged(each="in/*", needs=["fetch"])})
         run()
     assert list(project.states()) == ["fetch", "t/in/a", "t/in/b"]
+
+
+@pytest.mark.parametrize("declares", [True, False])
+def test_a_fresh_run_does_not_merge_the_last_runs_pieces(project, run, declares):
+    split_work_merge(project, declares=declares)
+    project.write("in", "a\nb\n")
+    run()
+    project.write("in", "c\n")
+    if not declares:
+        assert run("--fresh", expect=2) == ["split"]
+        (project.path / "chunks/ab").unlink()
+    run(*["--fresh"] * declares)
+    assert project.lines("all") == ["c1"]

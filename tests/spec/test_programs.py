@@ -11,7 +11,10 @@ from mulligan.spec.programs import programs_in
     [
         ("./a.sh x/y > out/z 2>&1 | bin/b && c d/e", {"./a.sh", "bin/b"}),
         ('python3 -u train.py data.py; Rscript "my plot.R"', {"train.py", "my plot.R"}),
-        ("python -m pkg.tool --config c.py", {"pkg/tool.py", "pkg/tool/__main__.py"}),
+        (
+            "python -m pkg.tool --config c.py",
+            {"pkg.py", "pkg/__init__.py", "pkg/tool.py", "pkg/tool/__init__.py", "pkg/tool/__main__.py"},
+        ),
         ("srun -n 4 --mpi pmix env A=b/c ./solve in/x", {"./solve"}),
         ("if [ -e a/b ]; then # don't run ./no\n  (./yes); fi", {"./yes"}),
         ("awk '{print}' data.txt; java -Xmx1g -jar t.jar", {"t.jar"}),

@@ -5,7 +5,6 @@ from functools import partial
 from math import inf
 
 from mulligan import policy
-from mulligan.engine import conflicts
 from mulligan.engine.board import Board
 from mulligan.engine.brakes import Brakes
 from mulligan.engine.graph import Node
@@ -145,7 +144,7 @@ class Dispatcher:
     def _stand_back(self, node: Node, obstacle: Obstacle) -> None:
         """Give up on a job whose outputs cannot be cleared, or look again later if another attempt holds one."""
         if obstacle.holder is None:
-            self._outcomes.cannot_run(node, obstacle.reason, conflicts.ADVICE, self._now)
+            self._outcomes.cannot_run(node, obstacle.reason, obstacle.advice, self._now)
             return
         if obstacle.holder not in self.awaited_runs:
             self._outcomes.say(f"{node.record.name} waits: {obstacle.reason}")

@@ -126,7 +126,9 @@ class Outputs:
         """
         has_moved = False
         for output in self._files.outputs_of(job.id):
-            if not (output.overwritten or output.claim or output.path in declared or _is_special(output.path)):
+            writer = self._files.last_writer(output.path) if output.overwritten else output
+            is_its_own = writer is not None and writer.maker == output.maker and not writer.claim
+            if is_its_own and not (output.claim or output.path in declared or _is_special(output.path)):
                 has_moved |= os.path.lexists(output.path)
                 for place in self._move_aside(job, output.path, "removed"):
                     self._keep(job, output.path, place, KeptKind.REMOVED, is_from_before=True)
@@ -149,8 +151,8 @@ class Outputs:
         while self._obsolete:
             kept = self._obsolete.pop()
             with suppress(OSError):
-                if kept.kind is KeptKind.OWN and (strays := _strays(kept.place, kept.path)):
-                    for name in contents_of(kept.place).keys() - strays:
+                if kept.kind is not KeptKind.EARLIER and (spared := _not_replaced(kept)):
+                    for name in contents_of(kept.place).keys() - spared:
                         os.unlink(os.path.join(kept.place, name))
                 elif kept.kind is not KeptKind.EARLIER or _are_equal(kept.place, kept.path):
                     remove_tree(kept.place)
@@ -161,8 +163,7 @@ class Outputs:
             kept = self._swept.pop()
             if os.path.lexists(kept.place):
                 self._files.set_obsolete(kept, False)
-                if kept.kind is KeptKind.OWN:
-                    self._files.set_kind(kept, KeptKind.OTHER)
+                self._files.set_kind(kept, KeptKind.EARLIER)
             else:
                 self._files.forget_kept(kept)
                 _remove_if_unused(os.path.dirname(kept.place))
@@ -324,12 +325,17 @@ def _is_older(contents: Contents, attempt: AttemptRecord) -> bool:
     return any(modified / 1e9 < attempt.created - _CLOCK_TICK for _, modified in contents.values())
 
 
-def _strays(old: str, new: str) -> set[str]:
-    """Return the files of an old directory whose type the new one lacks, such as notes that a person left there."""
-    if not os.path.isdir(old) or os.path.islink(old):
-        return set()
-    suffixes = {os.path.splitext(name)[1] for name in contents_of(new)}
-    return {name for name in contents_of(old) if os.path.splitext(name)[1] not in suffixes}
+def _not_replaced(kept: KeptRecord) -> set[str]:
+    """Return the files of an old result that the new one does not stand in for.
+
+    Either they are now empty, as when their input was used up, or it has none of their type, as with a person's notes.
+    """
+    old = contents_of(kept.place)
+    new = contents_of(kept.path)
+    emptied = {name for name, (size, _) in old.items() if size and name in new and not new[name][0]}
+    suffixes = {os.path.splitext(name)[1] for name in new}
+    strays = {name for name in old if name and os.path.splitext(name)[1] not in suffixes}
+    return emptied | strays if kept.kind is KeptKind.OWN or not new else emptied
 
 
 def _are_equal(old: str, new: str) -> bool:

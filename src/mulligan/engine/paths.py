@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 from msgspec import Struct
@@ -12,13 +12,16 @@ from mulligan.backends.registry import backend_class
 from mulligan.bundles.places import place_of, root_of
 from mulligan.engine.scripts import Scripts
 from mulligan.model.jobs import Entry, Job, Plan, Script
-from mulligan.model.shell import appended_files, expanded, tokens
+from mulligan.model.shell import appended_files, expanded, simple_commands
 from mulligan.model.template import fill, placeholders
 from mulligan.model.transfers import Transfer, is_url
 
 _OF_AN_ATTEMPT = "{mulligan."
 _WILDCARD = re.compile(r"[*?[]")
 _MOST_OUTPUT_ROOTS = 50
+_NOT_READERS = frozenset({"echo", "printf", "rm", "rmdir", "mkdir"})
+_OUTPUT_OPTION = re.compile(r"-o|--?out[\w-]*")
+_APPEND_MODE = re.compile(r"""(\bopen\(.*|\bmode *= *)["']a[bt+]*["']|\bappend *= *T""")  # In Python and R.
 
 
 class Output(Struct, frozen=True, gc=False):
@@ -88,17 +91,22 @@ class JobPaths:
         words = {word for text in self._texts(job) for word in appended_files(text, variables)}
         return {self.real(_joined(self.workdir(job), word)) for word in words}
 
-    def mentioned(self, job: Job) -> set[str]:
-        """Return each word of a job's command and scripts as a glob, in case it names files that the job reads.
+    def may_append_to(self, job: Job, outputs: Iterable[str]) -> set[str]:
+        """Return the outputs in which a job is seen to append, or all of them if it appends to an unknown file."""
+        appended = self.appended(job)
+        if any("$" in path for path in appended) or any(map(_APPEND_MODE.search, self._texts(job))):
+            return set(outputs)
+        return {part for path in appended for part in lineage(path)}.intersection(outputs)
 
-        A directory into which the job writes is left out, since that is reason enough to name it.
-        """
+    def mentioned(self, job: Job) -> set[str]:
+        """Return each word of a job's command and scripts as a glob, in case it names files that the job reads."""
         variables = self._variables(job)
-        words = {word for text in self._texts(job) for word in tokens(text, variables)}
+        commands = (words for text in self._texts(job) for words in simple_commands(text, variables))
         values = self.values(job)
-        patterns = (re.sub(r"\$\{?\w+\}?", "*", fill(word.rpartition("=")[2], values)) for word in words)
+        words = {fill(word, values) for words in commands for word in _possible_inputs(words)}
+        patterns = (re.sub(r"\$\{?\w+\}?", "*", word) for word in words)
         named = {self.real(_joined(self.workdir(job), it)) for it in patterns if re.search(r"\w", it)}
-        return named - {part for output in self.outputs(job) for part in lineage(output.path)}
+        return named - set(lineage(self.directory))
 
     def shared_directories(self, entry: Entry) -> set[str]:
         """Return the directories above an entry's outputs that are the same for every row."""
@@ -253,6 +261,15 @@ def lineage(path: str) -> Iterator[str]:
     while path:
         yield path
         path = path.rpartition("/")[0]
+
+
+def _possible_inputs(words: list[str]) -> Iterator[str]:
+    """Yield the words of a simple command, or their options' values, unless they plainly name nothing that it reads."""
+    is_reader = _NOT_READERS.isdisjoint(words[:1])
+    for previous, word in zip(["", *words], words, strict=False):
+        option, _, value = word.rpartition("=")
+        if (is_reader or _WILDCARD.search(word)) and not _OUTPUT_OPTION.fullmatch(option or previous):
+            yield value
 
 
 def _output_templates(entry: Entry) -> list[str]:

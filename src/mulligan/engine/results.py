@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from mulligan.backends.registry import backend_class
 from mulligan.engine import tables
-from mulligan.engine.conflicts import Conflicts
+from mulligan.engine.conflicts import ADVICE, Conflicts
 from mulligan.engine.files import changed_at
 from mulligan.engine.graph import Node
 from mulligan.engine.outputs import Outputs
@@ -31,6 +31,7 @@ from mulligan.model.states import LIVE, JobState
 from mulligan.model.text import printable
 
 _UNKNOWN_VALUE = "\0"  # No path has it.
+_RESTORING = "Put the file back, from the job's partial output if it was moved there. Or go on without it by `retry`."
 
 
 class Obstacle(Struct, frozen=True):
@@ -38,6 +39,7 @@ class Obstacle(Struct, frozen=True):
 
     reason: str
     holder: int | None = None  # The run whose attempt holds one. Without it, waiting would not help.
+    advice: str = ADVICE
 
 
 class Results:
@@ -56,8 +58,7 @@ class Results:
         self._generated: dict[str, bool] = {}
         self._checked_entries: set[str] = set()
         self.remarks: list[str] = []  # For the user, about the jobs that were launched.
-        if not (is_dry_run or synced.had_jobs):
-            self._inherit_outputs()
+        self._has_inherited = False
         if not is_dry_run:
             outputs.restore(book.files.kept_of_returned_rows())
         self._staleness = Staleness(book, plan, self.nodes, self.paths, self.versions, occasion)
@@ -97,8 +98,13 @@ class Results:
         for output in outputs:
             if not output.is_merged and (rival := self._book.files.rival_claim(output.path)):
                 return Obstacle(printable(self._describe_holder(rival.run_id, rival.job_id, output)), rival.run_id)
-        problem = None if job.entry.keeps_outputs else self._conflicts.on_the_disk(job, node.record, outputs)
-        return Obstacle(printable(problem)) if problem else None
+        if job.entry.keeps_outputs:
+            return None
+        if node.record.attempts > node.record.granted_after and (lost := self.versions.used_up(node.record)):
+            problem = f'"{self.paths.shown(lost[0])}" went while its last attempt ran, so a retry would leave it out'
+            return Obstacle(printable(problem), advice=_RESTORING)
+        conflict = self._conflicts.on_the_disk(job, node.record, outputs)
+        return Obstacle(printable(conflict)) if conflict else None
 
     def calls_for_another_look(self, node: Node, now: float) -> bool:
         """Say whether files have gone that a job would read, so that it must wait until the run is looked at again.
@@ -146,7 +152,8 @@ class Results:
         if not (is_named_after_it or entry.keeps_outputs) and self.paths.followers(entry.name) != {entry.name}:
             self._outputs.set_aside_undeclared(record, self.paths.producers)
         paths = {output.path for output in outputs}
-        spared = paths if has_lost_sources else self.paths.appended(job) if any(map(os.path.isfile, paths)) else ()
+        there = set(filter(os.path.lexists, paths))
+        spared = paths if has_lost_sources else there and self.paths.may_append_to(job, there)
         self._outputs.claim(record, outputs, entry.keeps_outputs, spared)
         if entry.workdir != "." and not paths.isdisjoint(lineage(workdir := self.paths.workdir(job))):
             with suppress(OSError):  # The attempt then fails, and says why.
@@ -185,10 +192,13 @@ class Results:
     def set_aside_removed_rows(self) -> bool:
         """Move the outputs of rows that have left their tables out of the way of dependants. Say whether any moved."""
         has_moved = False
+        if not self._has_inherited:
+            self._has_inherited = True
+            self._inherit_outputs()
         while self._removed:
             record = self._removed.pop()
             row = self._gathered_tables.get(record.table_name)
-            if row is None or row.entry.keeps_outputs or record.state in LIVE:
+            if row is None or row.entry.keeps_outputs or record.state in LIVE or self._has_used_up_its_file(record):
                 continue
             if record.attempts and record.stamps is None:
                 self._outputs.adopt(record, list(self._guess_outputs(record)))
@@ -202,25 +212,30 @@ class Results:
                 has_moved |= self._outputs.set_aside_removed(record, self.paths.producers, shared)
         return has_moved
 
+    def _has_used_up_its_file(self, record: JobRecord) -> bool:
+        """Say whether a glob's row has left by its own doing, as with `gzip`, and so was not withdrawn."""
+        table = self._plan.table_sources.get(record.table_name or "")
+        return bool(table and table.is_glob and not table.parents and self.versions.used_up(record))
+
     def _inherit_outputs(self) -> None:
-        """Take over what the run that this one replaces made under names that are no longer declared.
+        """Take over what the runs that this one replaces made under names that are no longer declared.
 
         They are then set aside as this run's own would be, so that `--fresh` does not merge a row that was withdrawn.
         """
-        earlier = self._book.predecessor() if self._gathered_tables else None
-        if earlier is None:
-            return
-        records = {node.record.name: node.record for node in self.nodes}
-        for output in earlier.files.current_outputs():
-            maker = None if output.path in self.paths.producers else earlier.job_by_id(output.job_id)
-            if maker is None or maker.table_name not in self._gathered_tables or not os.path.lexists(output.path):
+        for output in self._book.files.outputs_of_predecessors():
+            earlier = None if output.path in self.paths.producers else self._book.other(output.run_id)
+            if earlier is None or not os.path.lexists(output.path):
                 continue
-            if maker.name not in records:
-                row = JobRecord(0, self._book.id, maker.name, maker.table_name, 0, 0, maker.requested, removed=True)
-                self._book.add_jobs([row])
-                self._removed.append(row)
-                records[maker.name] = row
-            self._book.files.save_output(replace(output, run_id=self._book.id, job_id=records[maker.name].id))
+            maker = earlier.job_by_id(output.job_id)
+            heir = self._book.job(maker.name)
+            if self._has_used_up_its_file(maker) or not (heir or maker.table_name in self._gathered_tables):
+                continue
+            if heir is None:
+                heir = JobRecord(0, self._book.id, maker.name, maker.table_name, 0, 0, maker.requested, removed=True)
+                self._book.add_jobs([heir])
+                self._removed.append(heir)
+            self._book.files.forget_output(output)
+            self._book.files.save_output(replace(output, run_id=self._book.id, job_id=heir.id))
 
     @cached_property
     def _gathered_tables(self) -> dict[str | None, Job]:

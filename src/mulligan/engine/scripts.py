@@ -37,7 +37,8 @@ class Scripts:
         if (script, workdir) not in self._helpers:
             found = [script]
             for path in found:  # Grows as it is walked.
-                bases = os.path.dirname(path), os.path.dirname(script), workdir, os.path.join(workdir, "src")
+                homes = map(os.path.dirname, (path, os.path.realpath(path), script))
+                bases = *homes, workdir, os.path.join(workdir, "src")
                 names = helpers_in(path, self.read(path) or "") if len(found) <= _MOST_HELPERS else ()
                 for helper in dict.fromkeys(_absolute(base, name) for name in names for base in bases):
                     if helper.startswith(self._project) and helper not in found and os.path.isfile(helper):

@@ -20,7 +20,6 @@ class Synced(Struct, frozen=True):
     digests: list[int]  # Of their commands as they are now.
     removed: list[JobRecord]
     returned: set[int]  # The ids of those that were removed, and are in the plan again.
-    had_jobs: bool
 
 
 def sync(book: Book, plan: Plan) -> Synced:
@@ -30,7 +29,6 @@ def sync(book: Book, plan: Plan) -> Synced:
     digests = list(command_digests(plan))
     _mask_names(book, plan, known)
     _follow_renames(book, plan, known, digests)
-    had_jobs = bool(known)
     were_removed = {record.id for record in known.values() if record.removed}
     for job, digest in zip(plan.jobs, digests, strict=True):
         record, needs_digest = known.pop(job.name, None), needs.of(job)
@@ -54,7 +52,7 @@ def sync(book: Book, plan: Plan) -> Synced:
     changed += release_held(records, edited_tables)
     book.save_jobs(changed)
     returned = were_removed - {record.id for record in known.values()}
-    return Synced(records, digests, list(known.values()), returned, had_jobs)
+    return Synced(records, digests, list(known.values()), returned)
 
 
 def _mask_names(book: Book, plan: Plan, known: dict[str, JobRecord]) -> None:

@@ -23,6 +23,12 @@ from mulligan.model.jobs import Plan, Rows, TableSource
 from mulligan.model.states import JobState
 from mulligan.model.text import printable
 
+_LEFTOVERS = (
+    '"{}" has run again, and has left {:,} of its old files among the rows of "{}", such as "{}". '
+    "Delete those to go on. To have them cleared in future, delete their directory and declare it under `outputs`. "
+    "If the job only updates some of its files, add `keep_outputs: true`."
+)
+
 
 class _Memory(Struct, frozen=True):
     rows: Rows
@@ -83,7 +89,8 @@ def _origin(book: Book, paths: JobPaths, name: str, source: TableSource, old: _M
     jobs, _, is_under_way = book.attempts_of(source.parents)
     is_pending = is_under_way or not jobs
     is_theirs = (old and old.made_by == progress) or (not is_pending and is_generated(book, paths, name, source))
-    earlier = old.settled_matches if old and is_pending and source.is_glob else frozenset()
+    before = old or ((predecessor := book.predecessor()) and _recall(predecessor, name))
+    earlier = before.settled_matches if before and is_pending and source.is_glob else frozenset()
     revision = book.revision_of(source.parents) if is_theirs else old.revision if old and is_pending else None
     made_by = progress if is_theirs else None
     return _Memory(source.rows, made_by, is_pending=is_pending, earlier=earlier, revision=revision)
@@ -120,23 +127,23 @@ def _refuse_leftovers(book: Book, plan: Plan, paths: JobPaths, name: str) -> Non
     old = _recall(book, name)
     if old is None or not (old.is_pending or old.made_by not in (None, _progress(book, source))):
         return
+    books = [it for it in (book.predecessor(), book) if it]
     for parent in (job for job in plan.jobs if job.name in source.parents and not job.entry.keeps_outputs):
         record = book.job(parent.name)
-        attempts = book.attempts(record) if record and record.state is JobState.SUCCEEDED else []
-        spans = [(it.created, it.ended) for it in attempts if it.ended and it.cause is None]
-        if len(spans) < 2:
-            continue
-        times = {match: changed_at(paths.real(match)) for match in old.settled_matches}
-        present = {match: time for match, time in times.items() if os.path.lexists(paths.real(match))}
-        left = [match for match, time in present.items() if any(start <= time <= end for start, end in spans[:-1])]
-        if left and any(time >= spans[-1][0] for time in present.values()):
-            raise InputError(
-                printable(
-                    f'"{parent.name}" has run again, and has left {len(left):,} of its old files among the rows of '
-                    f'"{name}", such as "{min(left)}". Delete them, and declare its `outputs` so that they are cleared '
-                    "in future. If it only updates some of them, add `keep_outputs: true` too."
-                )
-            )
+        has_succeeded = record and record.attempts and record.state is JobState.SUCCEEDED
+        spans = [span for it in books for span in _successes(it, parent.name)] if has_succeeded else []
+        matches = map(paths.real, old.settled_matches if spans[1:] else ())
+        times = {path: changed_at(path) for path in matches if os.path.lexists(path)}
+        left = [path for path, time in times.items() if any(start <= time <= end for start, end in spans[:-1])]
+        if left and max(times.values()) >= spans[-1][0]:
+            raise InputError(printable(_LEFTOVERS.format(parent.name, len(left), name, paths.shown(min(left)))))
+
+
+def _successes(book: Book, job: str) -> list[tuple[float, float]]:
+    """Return when each of a job's successful attempts was launched, and when it ended."""
+    record = book.job(job)
+    attempts = book.attempts(record) if record else []
+    return [(attempt.created, attempt.ended) for attempt in attempts if attempt.ended and attempt.cause is None]
 
 
 def _still_made(book: Book, paths: JobPaths, source: TableSource, rows: set[tuple[str, ...]]) -> set[tuple[str, ...]]:

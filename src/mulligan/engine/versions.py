@@ -141,6 +141,7 @@ class Versions:
             programs = listing.programs
             for path, found in listing.files.items():
                 files[self._paths.shown(path)] = self._fingerprint(path, found, may_skip=path not in programs)
+            files |= {name: it for name, it in known.items() if it == _GONE and not _has_contents(self._absolute(name))}
             self._saved[earlier, listing] = self._save(Manifest(files, listing.software, job.entry.sources))
         record.manifest = self._saved[earlier, listing]
 
@@ -152,8 +153,14 @@ class Versions:
     def has_lost_sources(self, record: JobRecord) -> bool:
         """Say whether a file that the job last read is gone for good, so that what it made cannot be made again."""
         files = {self._absolute(name): it for name, it in self._manifest(record.manifest).files.items()}
-        lost = (path for path, known in files.items() if known == _GONE or not os.path.exists(path))
+        lost = (path for path, known in files.items() if known in (_GONE, _UNKNOWN) or not os.path.exists(path))
         return not all(map(self._is_intermediate, lost))
+
+    def used_up(self, record: JobRecord) -> list[str]:
+        """Return the files that went while a job's last attempt ran, and that no job can make again."""
+        files = self._manifest(record.manifest, record.run_id).files
+        gone = (self._absolute(name) for name, it in files.items() if it == _GONE)
+        return [path for path in gone if not (self._is_intermediate(path) or _has_contents(path))]
 
     def files_change(self, job: Job, record: JobRecord) -> Change | None:
         """Say how a job's files or software differ from those recorded. If only their times do, those are recorded."""
@@ -186,17 +193,22 @@ class Versions:
         recorded = self._manifest(record.manifest)
         files = dict(recorded.files)
         different = set(self._different_files(record.manifest, listing))
-        files |= {self._paths.shown(path): _GONE for path in _used_up(list(map(self._absolute, files)), listing)}
+        gone = different - listing.files.keys()
+        used_up = set(_used_up(list(map(self._absolute, files)), listing)) if attempt.exit_code == 0 else gone
+        files |= {self._paths.shown(path): _GONE for path in used_up}
         programs = listing.programs
-        row_files = listing.row_files
+        # A row that makes no other file is taken to be editing its own.
+        edited = listing.row_files if job.entry.keeps_outputs or not self._paths.outputs(job) else ()
         for path, found in listing.files.items():
             name = self._paths.shown(path)
             if isinstance(found, Fingerprint) or not (path in different or _is_rewritten(files[name], found)):
                 continue
             is_during = found.st_ctime <= (attempt.ended or 0) + _CLOCK_SKEW
-            is_built = path in programs and name not in files
-            if found.st_ctime <= before_start or is_built or (is_during and path in row_files):
+            is_made = (path in programs and name not in files) or os.path.splitext(path)[0] in used_up  # As by gzip.
+            if found.st_ctime <= before_start or is_made or (is_during and path in edited):
                 files[name] = self._fingerprint(path, found)
+            elif is_during and not found.st_size and files.get(name, _UNKNOWN).size > 0 and path not in programs:
+                files[name] = _GONE
             elif is_during and name in files and attempt.exit_code == 0:
                 # A job that writes the same contents again must not run for ever.
                 files[name] = files[name] if record.loops and path not in different else _UNKNOWN
@@ -216,6 +228,8 @@ class Versions:
             unlisted = (path for path in old if path not in listing.files)
             paths = [path for path in unlisted if not self._may_be_unlisted(path, old[path], listing)]
             for path, found in listing.files.items():
+                if old.get(path) == _GONE and not _has_contents(path):
+                    continue
                 if path not in old or not is_same(old[path], self._fingerprint(path, found, like=old[path])):
                     paths.append(path)
             self._differences[manifest, listing] = paths
@@ -330,9 +344,10 @@ class Versions:
     def _absolute(self, name: str) -> str:
         return os.path.join(self._paths.directory, name)
 
-    def _manifest(self, number: int) -> Manifest:
+    def _manifest(self, number: int, run_id: int | None = None) -> Manifest:
         if number not in self._manifests:
-            self._manifests[number] = msgspec.convert(json.loads(self._book.files.manifest(number) or "{}"), Manifest)
+            contents = self._book.files.manifest(run_id or self._book.id, number)
+            self._manifests[number] = msgspec.convert(json.loads(contents or "{}"), Manifest)
         return self._manifests[number]
 
     def _save(self, manifest: Manifest) -> int:
@@ -340,9 +355,8 @@ class Versions:
             return 0
         contents = json.dumps(msgspec.to_builtins(manifest))
         number = digest(contents)
-        if number not in self._manifests:
-            self._book.files.add_manifest(number, contents)
-            self._manifests[number] = manifest
+        self._book.files.add_manifest(number, contents)
+        self._manifests[number] = manifest
         return number
 
     def _label(self, record: JobRecord) -> str:
@@ -379,11 +393,20 @@ def _files_of(wanted: Input, paths: JobPaths) -> Iterator[tuple[str, os.stat_res
 
 
 def _used_up(recorded: Collection[str], listing: _Listing) -> Iterator[str]:
-    """Yield the files of each input that has lost all that it had, as an inbox does when a job empties it."""
+    """Yield the files of each input that has lost all that it had of a type, as an inbox does when a job empties it."""
     for wanted in listing.inputs if not listing.files.keys() >= set(recorded) else ():
         covered = list(filter(wanted.covers, recorded))
-        if listing.files.keys().isdisjoint(covered):
-            yield from covered
+        remaining = {_type_of(path) for path in covered if path in listing.files}
+        yield from (path for path in covered if _type_of(path) not in remaining)
+
+
+def _type_of(path: str) -> str:
+    name = os.path.basename(path)
+    return name if name.startswith(".") else os.path.splitext(name)[1]
+
+
+def _has_contents(path: str) -> bool:
+    return os.path.exists(path) and os.path.getsize(path) > 0
 
 
 def _is_rewritten(launched: Fingerprint, now: os.stat_result) -> bool:

@@ -17,9 +17,9 @@ class FileRecords:
         self._base = os.path.join(os.path.dirname(state), "")
         self._run_id = run_id
 
-    def manifest(self, number: int) -> str | None:
+    def manifest(self, run_id: int, number: int) -> str | None:
         sql = "SELECT contents FROM manifests WHERE run_id = ? AND id = ?"
-        contents: str | None = self._database.value(sql, self._run_id, number)
+        contents: str | None = self._database.value(sql, run_id, number)
         return contents
 
     def add_manifest(self, number: int, contents: str) -> None:
@@ -28,8 +28,11 @@ class FileRecords:
     def outputs_of(self, job_id: int) -> list[OutputRecord]:
         return self._outputs("outputs WHERE run_id = ? AND job_id = ?", self._run_id, job_id)
 
-    def current_outputs(self) -> list[OutputRecord]:
-        return self._outputs("outputs WHERE run_id = ? AND NOT overwritten AND claim IS NULL", self._run_id)
+    def outputs_of_predecessors(self) -> list[OutputRecord]:
+        """Return what still stands of the work of the earlier runs that have this one's name and source."""
+        ours = "SELECT name, identity FROM runs WHERE id = ?1"
+        earlier = f"SELECT id FROM runs WHERE id < ?1 AND (name, identity) = ({ours})"
+        return self._outputs(f"outputs WHERE run_id IN ({earlier}) AND NOT overwritten AND claim IS NULL", self._run_id)
 
     def overwritten_outputs(self) -> list[OutputRecord]:
         return self._outputs("outputs INDEXED BY overwritten_outputs WHERE run_id = ? AND overwritten", self._run_id)

@@ -43,11 +43,11 @@ def tokens(text: str, variables: Mapping[str, str] = {}) -> Iterator[str]:
         return
 
 
-def simple_commands(text: str) -> Iterator[list[str]]:
+def simple_commands(text: str, variables: Mapping[str, str] = {}) -> Iterator[list[str]]:
     """Yield the words of each program that a command starts. A file on its standard input counts as one of them."""
     words: list[str] = []
     previous = ""
-    for token in tokens(text):
+    for token in tokens(text, variables):
         if token and not token.strip(_SEPARATORS):
             yield words
             words = []

@@ -20,6 +20,8 @@ _SCRIPT = r".*\.(sh|bash|py|[Rr]|pl|rb|m?js|jl|php|lua|jar|awk)"
 _NOT_A_PROGRAM = r"(?s)\w+=.*|-.*|\d[\d.]*[smhd]?|run|launch"
 _SUBSTITUTION = r"`([^`]*)`|\$\(([^()]*)\)"
 _PYTHON_IMPORT = r"(?m)^[ \t]*(?:from +(\.*)([\w.]*) +import +(\([^)]*\)|.*)|import +(.*))"
+_QUOTED_SCRIPT = r"""[\s"']([\w./-]+\.(?:sh|bash|py|[Rr]|pl))[\s"']"""
+_SEARCH_PATH = r"""sys\.path\.(?:insert|append)\(.*["']([\w./-]+)["']"""
 _INCLUSION = r"""\b(?:source|include)\( *["']([^"']+)["']"""  # In R and Julia.
 
 
@@ -36,7 +38,11 @@ def helpers_in(name: str, text: str) -> Iterator[str]:
     """Yield the paths of what a script may run or import, each relative to its directory or to where it starts."""
     first_line = text.partition("\n")[0]
     if name.endswith(".py") or (first_line.startswith("#!") and "python" in first_line):
-        yield from _imported_by(text)
+        code = re.sub(r"(?m)(^|\s)#.*", "", text)
+        directories = ["", *re.findall(_SEARCH_PATH, code)]
+        yield from (os.path.join(directory, module) for module in _imported_by(code) for directory in directories)
+        for call in re.findall(r"\b(?:subprocess\.\w+|os\.system)\([^)]*", code):
+            yield from re.findall(_QUOTED_SCRIPT, call)
     elif is_shell_script(name) or re.match(rf"#!.*\b{_SHELLS}\b", first_line):
         # A variable before a slash, as in "$here/helper.sh", most often holds the script's own directory.
         yield from (re.sub(r"^\$.*[)}]/|^\$\w+/", "", program) for program in _in_text(text))
@@ -59,13 +65,18 @@ def _imported_by(text: str) -> Iterator[str]:
 
 
 def _in_text(text: str) -> Iterator[str]:
+    if "python" in text:  # Its program may be written here, after -c or in a here-document.
+        yield from _imported_by(re.sub(r"""[;"']""", "\n", text))
     if "/" not in text and "." not in text and " -m " not in text:
         return
     directory = ""
+    searched = [part for value in re.findall(r"""\bPATH=["']?([^\s;"']+)""", text) for part in value.split(":")]
     commands = list(simple_commands(text))
     for words in commands:
         if words[:1] == ["cd"]:
             directory = os.path.join(directory, words[-1])
+        first = next((word for word in words if not re.fullmatch(_NOT_A_PROGRAM, word)), None)
+        yield from (os.path.join(part, first) for part in searched if first and part != "$PATH")
         for program in _in_words(words):
             yield program
             yield os.path.join(directory, program)
@@ -107,7 +118,8 @@ def _in_arguments(interpreter: str, arguments: Sequence[str]) -> Iterator[str]:
             yield from _in_text(word)
         elif previous == "-m" and interpreter.startswith("py"):
             module = word.replace(".", "/")
-            yield from (f"{module}.py", f"{module}/__main__.py")
+            yield from _imported_by(f"import {word}")
+            yield f"{module}/__main__.py"
         elif is_first or re.fullmatch(_SCRIPT, word):
             yield word
         else:
