@@ -115,8 +115,11 @@ def _rows_of(book: Book, paths: JobPaths, name: str, source: TableSource, is_sup
         return old.rows
     if source.is_glob and rows and rows.columns == old.rows.columns:
         gone = set(old.rows.values) - set(rows.values)
-        if gone and not is_as_parents_left_it and old.revision != book.revision_of(source.parents):
-            gone = _still_made(book, paths, source, gone)
+        if gone and not is_as_parents_left_it:
+            has_only_gained_rows = old.revision == book.revision_of(source.parents)
+            settled = old.settled_matches if has_only_gained_rows else ()
+            unaffected = {row for row in gone if row[0] in settled and _is_of_unknown_making(book, paths, row[0])}
+            gone = unaffected | _still_made(book, paths, source, gone)
         return replace(rows, values=sorted({*rows.values, *gone}))
     return _renumbered(rows, old.numbers) if source.is_numbered and rows else rows
 
@@ -144,6 +147,16 @@ def _successes(book: Book, job: str) -> list[tuple[float, float]]:
     record = book.job(job)
     attempts = book.attempts(record) if record else []
     return [(attempt.created, attempt.ended) for attempt in attempts if attempt.ended and attempt.cause is None]
+
+
+def _is_of_unknown_making(book: Book, paths: JobPaths, match: str) -> bool:
+    """Say whether a file is in no declared output, or in one that a success left without a list of its contents."""
+    for path, job in paths.producers_of(paths.real(match)):
+        record = book.job(job.name)
+        output = book.files.last_writer(path)
+        if not (record and record.state is JobState.SUCCEEDED and output and output.contents is None):
+            return False
+    return True
 
 
 def _still_made(book: Book, paths: JobPaths, source: TableSource, rows: set[tuple[str, ...]]) -> set[tuple[str, ...]]:
