@@ -182,7 +182,7 @@ class Controller:
         board = self._board
         if occasion is Occasion.ONLY_LOOKING or not (board.results and self._plan and self._plan.expand):
             return False
-        has_moved_files = board.graph.counts[JobState.WAITING] and board.results.set_aside_removed_rows()
+        has_moved_files = board.graph.counts[JobState.WAITING] and board.results.removed_rows.set_aside()
         if has_moved_files or board.results.has_returned_rows:
             globs = [name for name, table in self._plan.table_sources.items() if table.is_glob and table.parents]
             self._expand(self._plan, reading=globs)

@@ -7,18 +7,18 @@ the outputs that cannot be moved.
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from mulligan.backends.registry import backend_class
 from mulligan.engine import tables
 from mulligan.engine.conflicts import ADVICE, Conflicts
 from mulligan.engine.files import changed_at
 from mulligan.engine.graph import Node
+from mulligan.engine.listings import Listings
 from mulligan.engine.outputs import Outputs
 from mulligan.engine.paths import JobPaths, Output, lineage
+from mulligan.engine.removed_rows import RemovedRows
 from mulligan.engine.staging import kept_files
 from mulligan.engine.staleness import LOOPING, Occasion, Staleness
 from mulligan.engine.sync import sync
@@ -27,10 +27,9 @@ from mulligan.ledger.book import Book
 from mulligan.ledger.records import AttemptRecord, JobRecord
 from mulligan.model.jobs import Job, Plan
 from mulligan.model.pools import Pool
-from mulligan.model.states import LIVE, JobState
+from mulligan.model.states import JobState
 from mulligan.model.text import printable
 
-_UNKNOWN_VALUE = "\0"  # No path has it.
 _RESTORING = "Put the file back, from the job's partial output if it was moved there. Or go on without it by `retry`."
 
 
@@ -49,16 +48,16 @@ class Results:
         self._plan = plan
         self._outputs = outputs
         synced = sync(book, plan)
-        self._removed = synced.removed  # Those whose outputs may still be in place.
         self.has_returned_rows = bool(synced.returned)  # Their files are put back, where a glob may match them.
         self.nodes = [Node(record, job) for job, record in zip(plan.jobs, synced.records, strict=True)]
         self.paths = JobPaths(plan, book.name)
-        self.versions = Versions(book, plan, self.paths, synced.records, uses_snapshots=not is_dry_run)
+        self._listings = Listings(book, plan, self.paths, uses_snapshots=not is_dry_run)
+        self.versions = Versions(book, plan, self.paths, self._listings, synced.records)
+        self.removed_rows = RemovedRows(book, plan, self.paths, self.versions, outputs, synced.removed)
         self._conflicts = Conflicts(book, plan, self.paths, outputs)
         self._generated: dict[str, bool] = {}
         self._checked_entries: set[str] = set()
         self.remarks: list[str] = []  # For the user, about the jobs that were launched.
-        self._has_inherited = False
         if not is_dry_run:
             outputs.restore(book.files.kept_of_returned_rows())
         self._staleness = Staleness(book, plan, self.nodes, self.paths, self.versions, occasion)
@@ -86,7 +85,7 @@ class Results:
             yield from () if job.needs or job.after_any else self._unmatched(job)
 
     def _unmatched(self, job: Job) -> Iterator[str]:
-        for path in map(self.paths.shown, self.versions.unmatched(job)):
+        for path in map(self.paths.shown, self._listings.unmatched(job)):
             yield printable(f'"{job.name}" reads "{path}", which matches no file. Check its name.')
 
     def obstacle(self, node: Node, pool: Pool) -> Obstacle | None:
@@ -111,7 +110,7 @@ class Results:
 
         A job that was live at the last look may only now have come to wait, so removed rows are dealt with here too.
         """
-        return self.set_aside_removed_rows() or self._staleness.lacks_an_input(node, now)
+        return self.removed_rows.set_aside() or self._staleness.lacks_an_input(node, now)
 
     def may_be_queued_early(self, node: Node, pool: Pool) -> bool:
         """Say whether a job can wait for its parents in a backend's queue. It cannot if they write its table."""
@@ -188,75 +187,6 @@ class Results:
             self.versions.record_files(node.job, node.record, node.record.manifest)
         if node.record.note:  # It gave up without an attempt, so its parents have been taken into account.
             node.record.parent_attempts = self.versions.parent_attempts(node.job)
-
-    def set_aside_removed_rows(self) -> bool:
-        """Move the outputs of rows that have left their tables out of the way of dependants. Say whether any moved."""
-        has_moved = False
-        if not self._has_inherited:
-            self._has_inherited = True
-            self._inherit_outputs()
-        while self._removed:
-            record = self._removed.pop()
-            row = self._gathered_tables.get(record.table_name)
-            if row is None or row.entry.keeps_outputs or record.state in LIVE or self._has_used_up_its_file(record):
-                continue
-            if record.attempts and record.stamps is None:
-                self._outputs.adopt(record, list(self._guess_outputs(record)))
-                record.stamps = 0
-                self._book.save_jobs([record])
-            outputs = self._book.files.outputs_of(record.id)
-            if any(output.claim for output in outputs):  # Its cleanup is not waited for.
-                self._outputs.release(record, self._book.attempts(record)[-1])
-            if outputs:
-                shared = self.paths.shared_directories(row.entry)
-                has_moved |= self._outputs.set_aside_removed(record, self.paths.producers, shared)
-        return has_moved
-
-    def _has_used_up_its_file(self, record: JobRecord) -> bool:
-        """Say whether a glob's row has left by its own doing, as with `gzip`, and so was not withdrawn."""
-        table = self._plan.table_sources.get(record.table_name or "")
-        return bool(table and table.is_glob and not table.parents and self.versions.used_up(record))
-
-    def _inherit_outputs(self) -> None:
-        """Take over what the runs that this one replaces made under names that are no longer declared.
-
-        They are then set aside as this run's own would be, so that `--fresh` does not merge a row that was withdrawn.
-        """
-        for output in self._book.files.outputs_of_predecessors():
-            earlier = None if output.path in self.paths.producers else self._book.other(output.run_id)
-            if earlier is None or not os.path.lexists(output.path):
-                continue
-            maker = earlier.job_by_id(output.job_id)
-            heir = self._book.job(maker.name)
-            if self._has_used_up_its_file(maker) or not (heir or maker.table_name in self._gathered_tables):
-                continue
-            if heir is None:
-                heir = JobRecord(0, self._book.id, maker.name, maker.table_name, 0, 0, maker.requested, removed=True)
-                self._book.add_jobs([heir])
-                self._removed.append(heir)
-            self._book.files.forget_output(output)
-            self._book.files.save_output(replace(output, run_id=self._book.id, job_id=heir.id))
-
-    @cached_property
-    def _gathered_tables(self) -> dict[str | None, Job]:
-        """The tables that some job needs as a whole, or that lead to one, each with one of its rows."""
-        jobs = self._plan.jobs
-        whole = {name for job in jobs for name in job.needs + job.after_any if name in self._plan.tables}
-        rows: dict[str | None, Job] = {job.table: job for job in jobs if job.table}
-        is_readable = {name: not job.absence or job.absence.is_allowed for name, job in rows.items()}
-        return {
-            name: job for name, job in rows.items() if name and is_readable[name] and self.paths.followers(name) & whole
-        }
-
-    def _guess_outputs(self, record: JobRecord) -> Iterator[Output]:
-        """Yield those that can be told from a row's key alone, which is all that format 1 kept of it."""
-        entry = self._gathered_tables[record.table_name].entry
-        table = self._plan.table_sources.get(entry.name)
-        values = [_UNKNOWN_VALUE] * len(entry.columns)
-        values[table.rows.key if table and table.rows else 0] = record.name.removeprefix(f"{entry.name}/")
-        outputs = self.paths.outputs(Job(record.name, entry, values=tuple(values)))
-        shared = self.paths.producers
-        yield from (output for output in outputs if _UNKNOWN_VALUE not in output.path and output.path not in shared)
 
     def _retire_checkpoint(self, record: JobRecord, attempt: AttemptRecord) -> None:
         """Rename a checkpoint that another version of the job wrote. It stays beside the new one until `clean`."""

@@ -6,8 +6,6 @@ Nearly always the files' sizes and times show that nothing has changed. Only whe
 
 import json
 import os
-import stat
-import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -16,21 +14,15 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mulligan.backends.registry import backend_class
-from mulligan.engine import snapshots
 from mulligan.engine.digests import OUTDATED, NeedsDigests, command_digest, digest
-from mulligan.engine.files import Fingerprint, changed_at, cost_of_reading, files_in, fingerprint, is_same, own_streams
-from mulligan.engine.paths import Input, JobPaths
+from mulligan.engine.files import Fingerprint, changed_at, is_same
+from mulligan.engine.listings import INSTALL, Listing, Listings, place_of_software
+from mulligan.engine.paths import JobPaths
 from mulligan.ledger.book import Book
 from mulligan.ledger.records import AttemptRecord, JobRecord
-from mulligan.model.jobs import Bundle, Entry, Job, Plan, Script
-from mulligan.model.pools import Pool
-from mulligan.model.units import MIB
+from mulligan.model.jobs import Job, Plan, Script
 
-_MOST_READ_IN_A_STEP = 1024 * MIB  # After that, files are known by their sizes and times alone.
-_COARSEST_TIMESTAMP = 2.0  # A file that was written this recently could be written again without its time changing.
 _CLOCK_SKEW = 2.0  # Between a node and a file server.
-_INSTALL = "install"
 _UNKNOWN = Fingerprint(-1, -1)
 _GONE = Fingerprint(-2, -1)  # The job used the file up, or its loss has been accepted.
 
@@ -49,52 +41,25 @@ class Change(Struct, frozen=True):
     is_code: bool = False  # It is of a kind that people edit, unlike data.
 
 
-class _Listing(Struct, eq=False):
-    """A job's files and software as they are now."""
-
-    files: dict[str, os.stat_result | Fingerprint]  # One that is in the job's bundle is as it is there.
-    inputs: tuple[Input, ...]
-    entry: Entry
-    software: Mapping[str, int]
-    stamps: int
-    is_recent: bool  # So its stamps cannot be relied on.
-
-    @property
-    def programs(self) -> set[str]:
-        return {wanted.path for wanted in self.inputs if wanted.is_program}
-
-    @property
-    def row_files(self) -> set[str]:
-        """The file that a glob found for this row, unless it is a source too."""
-        return {it.path for it in self.inputs if it.is_row} - {it.path for it in self.inputs if not it.is_row}
-
-
 class Versions:
     def __init__(
-        self, book: Book, plan: Plan, paths: JobPaths, records: Iterable[JobRecord], uses_snapshots: bool
+        self, book: Book, plan: Plan, paths: JobPaths, listings: Listings, records: Iterable[JobRecord]
     ) -> None:
-        """Without `uses_snapshots`, a bundled job's files are taken as a new snapshot would have them."""
-        self._uses_snapshots = uses_snapshots
         self._book = book
         self._plan = plan
         self._paths = paths
+        self._listings = listings
         self._records = records
         self.needs = NeedsDigests(plan)
-        self._software: dict[str, Mapping[str, int]] = {}
         self._manifests = {0: Manifest()}
-        self._fingerprints: dict[tuple[str, int, int], Fingerprint] = {}
-        self._own_streams = own_streams()
-        self.look_again()
+        self._differences: dict[tuple[int, Listing], list[str]] = {}
+        self._saved: dict[tuple[int, Listing], int] = {}
 
     def look_again(self) -> None:
-        """Forget what was seen on the disk. Within one step, the rows of a table share what is known of their files."""
-        self._listings: dict[object, _Listing] = {}
-        self._found: dict[tuple[Input, str], list[tuple[str, os.stat_result]]] = {}
-        self._differences: dict[tuple[int, _Listing], list[str]] = {}
-        self._saved: dict[tuple[int, _Listing], int] = {}
-        self._recent_fingerprints: dict[tuple[str, int, int], Fingerprint] = {}
-        self._snapshots: dict[Bundle, Mapping[str, str]] = {}
-        self._bytes_read = 0
+        """Forget what was seen on the disk."""
+        self._listings.forget()
+        self._differences.clear()
+        self._saved.clear()
 
     def count_attempt(self, record: JobRecord, step: int) -> None:
         """Call it just before a job's count of attempts changes by `step`."""
@@ -110,7 +75,9 @@ class Versions:
         script = job.entry.command
         if isinstance(script, Script) and not job.entry.bundle:
             path = self._paths.real(script.path)
-            if (found := self._listing(job).files.get(path)) and (now := self._fingerprint(path, found)).is_whole:
+            if (found := self._listings.of(job).files.get(path)) and (
+                now := self._listings.fingerprint(path, found)
+            ).is_whole:
                 return _with_script(job, now.sha256)
         return command_digest(job)
 
@@ -132,7 +99,7 @@ class Versions:
 
     def record_files(self, job: Job, record: JobRecord, earlier: int = 0) -> None:
         """Take a job's files to be as they are now. Intermediate files that were deleted are as `earlier` has them."""
-        listing = self._listing(job)
+        listing = self._listings.of(job)
         record.stamps = OUTDATED if listing.is_recent else listing.stamps
         if (earlier, listing) not in self._saved:
             known = self._manifest(earlier).files
@@ -140,15 +107,10 @@ class Versions:
             files |= {name: it for name, it in known.items() if self._is_intermediate(self._absolute(name))}
             programs = listing.programs
             for path, found in listing.files.items():
-                files[self._paths.shown(path)] = self._fingerprint(path, found, may_skip=path not in programs)
+                files[self._paths.shown(path)] = self._listings.fingerprint(path, found, may_skip=path not in programs)
             files |= {name: it for name, it in known.items() if it == _GONE and not _has_contents(self._absolute(name))}
             self._saved[earlier, listing] = self._save(Manifest(files, listing.software, job.entry.sources))
         record.manifest = self._saved[earlier, listing]
-
-    def unmatched(self, job: Job) -> list[str]:
-        """Return those of a job's sources and inputs that stand for no file."""
-        wanted = (it for it in self._paths.inputs(job) if it.path and not (it.is_program or it.is_row))
-        return [it.path for it in wanted if not (os.path.exists(it.path) or self._find(it, job.entry))]
 
     def has_lost_sources(self, record: JobRecord) -> bool:
         """Say whether a file that the job last read is gone for good, so that what it made cannot be made again."""
@@ -164,7 +126,7 @@ class Versions:
 
     def files_change(self, job: Job, record: JobRecord) -> Change | None:
         """Say how a job's files or software differ from those recorded. If only their times do, those are recorded."""
-        listing = self._listing(job)
+        listing = self._listings.of(job)
         if listing.stamps == record.stamps:
             return None
         paths = self._different_files(record.manifest, listing)
@@ -186,7 +148,7 @@ class Versions:
         an input that it used up, and what it did to its row's file. Any other file that was written while it ran is of
         no known version.
         """
-        listing = self._listing(job)
+        listing = self._listings.of(job)
         if listing.stamps == record.stamps:
             return
         before_start = max(parents_ended, (attempt.started or 0) - _CLOCK_SKEW)
@@ -206,7 +168,7 @@ class Versions:
             is_during = found.st_ctime <= (attempt.ended or 0) + _CLOCK_SKEW
             is_made = (path in programs and name not in files) or os.path.splitext(path)[0] in used_up  # As by gzip.
             if found.st_ctime <= before_start or is_made or (is_during and path in edited):
-                files[name] = self._fingerprint(path, found)
+                files[name] = self._listings.fingerprint(path, found)
             elif is_during and not found.st_size and files.get(name, _UNKNOWN).size > 0 and path not in programs:
                 files[name] = _GONE
             elif is_during and name in files and attempt.exit_code == 0:
@@ -222,7 +184,7 @@ class Versions:
             is_known = attempt.version is not None and _UNKNOWN not in files.values()
             attempt.version = self._label(record) if is_known else None
 
-    def _different_files(self, manifest: int, listing: _Listing) -> list[str]:
+    def _different_files(self, manifest: int, listing: Listing) -> list[str]:
         if (manifest, listing) not in self._differences:
             old = {self._absolute(name): known for name, known in self._manifest(manifest).files.items()}
             unlisted = (path for path in old if path not in listing.files)
@@ -230,20 +192,20 @@ class Versions:
             for path, found in listing.files.items():
                 if old.get(path) == _GONE and not _has_contents(path):
                     continue
-                if path not in old or not is_same(old[path], self._fingerprint(path, found, like=old[path])):
+                if path not in old or not is_same(old[path], self._listings.fingerprint(path, found, like=old[path])):
                     paths.append(path)
             self._differences[manifest, listing] = paths
         return self._differences[manifest, listing]
 
-    def _may_be_unlisted(self, path: str, known: Fingerprint, listing: _Listing) -> bool:
+    def _may_be_unlisted(self, path: str, known: Fingerprint, listing: Listing) -> bool:
         """Say whether a job is still the same without a file that it had."""
         if known == _GONE or path in listing.row_files or self._is_intermediate(path):
             return True
-        if known.is_whole and self._in_bundle(listing.entry, path) == known.sha256:
+        if known.is_whole and self._listings.in_bundle(listing.entry, path) == known.sha256:
             return True
-        return os.path.exists(path) and self._is_own_log(os.stat(path))
+        return os.path.exists(path) and self._listings.is_own_log(os.stat(path))
 
-    def _is_only_redeclared(self, record: JobRecord, listing: _Listing, different: list[str]) -> bool:
+    def _is_only_redeclared(self, record: JobRecord, listing: Listing, different: list[str]) -> bool:
         """Say whether files differ only because `sources` names fewer, or more that were there for the last attempt."""
         recorded = self._manifest(record.manifest)
         if recorded.sources == listing.entry.sources:
@@ -253,90 +215,18 @@ class Versions:
         launched = max((attempt.created for attempt in self._book.attempts(record)), default=0)
         return all(self._paths.shown(path) not in recorded.files and changed_at(path) < launched for path in different)
 
-    def _software_change(self, job: Job, record: JobRecord, listing: _Listing) -> str | None:
+    def _software_change(self, job: Job, record: JobRecord, listing: Listing) -> str | None:
         """Only the pool that it last ran in counts, and only while that is on its ladder."""
         old = self._manifest(record.manifest).software
-        if old.get(_INSTALL) != listing.software.get(_INSTALL):
+        if old.get(INSTALL) != listing.software.get(INSTALL):
             return "its bundle's `install` has changed"
         attempts = self._book.attempts(record) if old != listing.software else []
         for step in job.entry.ladder if attempts else ():
-            place = _place(step.pool)
+            place = place_of_software(step.pool)
             is_where_it_ran = (step.pool.name, step.pool.backend) == (attempts[-1].pool, attempts[-1].backend)
             if is_where_it_ran and old.get(place) != listing.software.get(place):
                 return f'the software that it gets in the pool "{step.pool.name}" has changed'
         return None
-
-    def _listing(self, job: Job) -> _Listing:
-        inputs = self._paths.inputs(job)
-        key = job.entry.name, inputs
-        if key not in self._listings:
-            self._listings[key] = self._list(job.entry, inputs)
-        return self._listings[key]
-
-    def _list(self, entry: Entry, inputs: tuple[Input, ...]) -> _Listing:
-        files: dict[str, os.stat_result | Fingerprint] = {}
-        for wanted in inputs:
-            for path, status in self._find(wanted, entry):
-                if sha256 := self._in_bundle(entry, path):
-                    files[path] = Fingerprint(0, 0, sha256, is_whole=True)
-                elif not (wanted.is_helper and entry.bundle and self._snapshot(entry.bundle)):
-                    files[path] = status
-        if entry.name not in self._software:
-            self._software[entry.name] = _software_of(entry)
-        software = self._software[entry.name]
-        stamps = [(self._paths.shown(path), _stamp(found)) for path, found in files.items()]
-        newest = max((found.st_ctime for found in files.values() if isinstance(found, os.stat_result)), default=0)
-        return _Listing(
-            files,
-            inputs,
-            entry,
-            software,
-            stamps=digest(stamps, software, entry.sources) if stamps or software or entry.sources else 0,
-            is_recent=newest > time.time() - _COARSEST_TIMESTAMP,
-        )
-
-    def _snapshot(self, bundle: Bundle) -> Mapping[str, str]:
-        if bundle not in self._snapshots and self._uses_snapshots:
-            self._snapshots[bundle] = snapshots.fingerprints(self._book, self._plan, bundle)
-        return self._snapshots.get(bundle, {})
-
-    def _in_bundle(self, entry: Entry, path: str) -> str | None:
-        """Return the SHA-256 that a file has in an entry's snapshot, if it is there."""
-        if entry.bundle is None:
-            return None
-        return self._snapshot(entry.bundle).get(os.path.join(self._plan.directory, self._paths.shown(path)))
-
-    def _find(self, wanted: Input, entry: Entry) -> list[tuple[str, os.stat_result]]:
-        """Return the files that an input stands for, less what mulligan, the job itself and those after it write."""
-        key = wanted, entry.name
-        if key not in self._found:
-            self._found[key] = [
-                (path, status)
-                for path, status in _files_of(wanted, self._paths)
-                if not (path.startswith(f"{self._book.state_directory}/") or self._is_own_log(status))
-                and not self._paths.is_made_downstream(path, wanted, entry.name)
-            ]
-        return self._found[key]
-
-    def _is_own_log(self, status: os.stat_result) -> bool:
-        return (status.st_dev, status.st_ino) in self._own_streams
-
-    def _fingerprint(
-        self, path: str, found: os.stat_result | Fingerprint, may_skip: bool = False, like: Fingerprint | None = None
-    ) -> Fingerprint:
-        """A file is not read if reading could show nothing when it is compared with `like`."""
-        if isinstance(found, Fingerprint):
-            return found
-        key = path, found.st_mtime_ns, found.st_ctime_ns
-        is_recent = found.st_ctime > time.time() - _COARSEST_TIMESTAMP
-        known = self._recent_fingerprints if is_recent else self._fingerprints
-        if key not in known:
-            is_pointless = like is not None and (like.sha256 is None or like.size not in (0, found.st_size))
-            if is_pointless or (may_skip and self._bytes_read > _MOST_READ_IN_A_STEP):
-                return Fingerprint(found.st_size, found.st_mtime_ns)
-            self._bytes_read += cost_of_reading(found)
-            known[key] = fingerprint(path, found)
-        return known[key]
 
     def _is_intermediate(self, path: str) -> bool:
         return any(self._paths.producers_of(path))
@@ -380,19 +270,7 @@ def _with_script(job: Job, sha256: str | None) -> int:
     return command_digest(replace(job, entry=replace(job.entry, command=Script(job.entry.command.path, sha256 or ""))))
 
 
-def _files_of(wanted: Input, paths: JobPaths) -> Iterator[tuple[str, os.stat_result]]:
-    roots = [wanted.path]
-    if wanted.pattern and not os.path.exists(wanted.path):
-        from glob import iglob
-
-        roots = sorted(map(paths.real, iglob(wanted.pattern, recursive=True)))
-    elif (wanted.is_program or wanted.is_row) and not os.path.isfile(wanted.path):
-        return
-    for root in roots:
-        yield from (found for found in files_in(root, follows_links=True) if stat.S_ISREG(found[1].st_mode))
-
-
-def _used_up(recorded: Collection[str], listing: _Listing) -> Iterator[str]:
+def _used_up(recorded: Collection[str], listing: Listing) -> Iterator[str]:
     """Yield the files of each input that has lost all that it had of a type, as an inbox does when a job empties it."""
     for wanted in listing.inputs if not listing.files.keys() >= set(recorded) else ():
         covered = list(filter(wanted.covers, recorded))
@@ -411,24 +289,3 @@ def _has_contents(path: str) -> bool:
 
 def _is_rewritten(launched: Fingerprint, now: os.stat_result) -> bool:
     return (now.st_size, now.st_mtime_ns) != (launched.size, launched.modified)
-
-
-def _stamp(found: os.stat_result | Fingerprint) -> object:
-    return found.sha256 if isinstance(found, Fingerprint) else (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-
-
-def _place(pool: Pool) -> str:
-    return f"{pool.backend} {pool.name}"
-
-
-def _software_of(entry: Entry) -> dict[str, int]:
-    software = {_INSTALL: digest(entry.bundle.install)} if entry.bundle and entry.bundle.install else {}
-    for pool in (step.pool for step in entry.ladder):
-        layers = pool.settings, entry.settings.get(pool.backend, {})
-        keys = backend_class(pool.backend).schema.software_keys if any(layers) else ()
-        chosen = [(key, settings[key]) for settings in layers for key in keys if settings.get(key)]
-        if entry.image and pool.ignores_images:
-            chosen.append(("containers", "off"))
-        if chosen:
-            software[_place(pool)] = digest(json.dumps(chosen, sort_keys=True, default=repr))
-    return software
