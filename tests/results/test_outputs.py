@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -312,3 +314,12 @@ def test_a_note_that_a_person_left_in_a_directory_while_it_was_being_made_is_kep
     assert controller.wait() == 0
     project("retry", "--force", "a")
     assert project.kept() == ["mine"]
+
+
+def test_an_output_that_the_locale_cannot_name_is_refused_with_the_fix(project):
+    project.jobs({"a": logged(outputs=["é"])})
+    env = project.env | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "mulligan", "run", "jobs.yaml"]
+    result = subprocess.run(command, cwd=project.path, env=env, capture_output=True, text=True)
+    assert (result.returncode, project.has("ran")) == (2, False)
+    assert "Set LC_ALL=C.UTF-8." in result.stderr

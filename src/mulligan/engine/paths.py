@@ -11,10 +11,12 @@ from msgspec import Struct
 from mulligan.backends.registry import backend_class
 from mulligan.bundles.places import place_of, root_of
 from mulligan.engine.scripts import Scripts
+from mulligan.model.errors import InputError
 from mulligan.model.jobs import Entry, Job, Plan, Script
 from mulligan.model.shell import appended_files, expanded, simple_commands
 from mulligan.model.template import fill, placeholders
 from mulligan.model.transfers import Transfer, is_url
+from mulligan.spec.wording import quoted
 
 _OF_AN_ATTEMPT = "{mulligan."
 _WILDCARD = re.compile(r"[*?[]")
@@ -124,6 +126,10 @@ class JobPaths:
 
     def real(self, path: str) -> str:
         """Make a path absolute and resolve its directories. Its last part stays, since a link can be an output."""
+        try:
+            os.fsencode(path)
+        except UnicodeError:
+            raise InputError(f"{quoted(path)} cannot be named in this locale. Set LC_ALL=C.UTF-8.") from None
         whole = _joined(self._plan.directory, path).rstrip("/")
         directory, _, name = whole.rpartition("/")
         if name in ("", ".", ".."):

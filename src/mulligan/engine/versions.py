@@ -75,9 +75,8 @@ class Versions:
         script = job.entry.command
         if isinstance(script, Script) and not job.entry.bundle:
             path = self._paths.real(script.path)
-            if (found := self._listings.of(job).files.get(path)) and (
-                now := self._listings.fingerprint(path, found)
-            ).is_whole:
+            found = self._listings.of(job).files.get(path)
+            if found and (now := self._listings.fingerprint(path, found)).is_whole:
                 return _with_script(job, now.sha256)
         return command_digest(job)
 
