@@ -33,8 +33,9 @@ test-docker: setup
 test-slurm: setup
 	$(BIN)/pytest --numprocesses 5 --maxschedchunk 1 -m slurm
 
+# A backend that is closed inside the test's process sometimes leaves a connection to the garbage collector.
 test-kubernetes: setup
-	$(BIN)/pytest --numprocesses 4 --maxschedchunk 1 -m kubernetes
+	$(BIN)/pytest --numprocesses 4 --maxschedchunk 1 -m kubernetes -W 'ignore:unclosed <ssl.SSLSocket:ResourceWarning'
 
 lint: setup
 	$(BIN)/ruff check .

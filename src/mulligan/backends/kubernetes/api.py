@@ -139,15 +139,12 @@ class Cluster:
                 preload_content=False,
             )
             self._open.add(response)
-        connection = response.connection
         try:
             yield response
         finally:
             self._open.discard(response)
             response.close()
             response.release_conn()
-            if self._is_closed and connection:  # It may have gone back to its pool just after that was emptied.
-                connection.close()
 
     @contextmanager
     def _counted(self) -> Iterator[None]:
