@@ -22,7 +22,7 @@ test-local: setup test-sdks
 	$(BIN)/pytest --numprocesses 4 --dist worksteal -m 'not (docker or slurm or kubernetes)'
 
 test-quick: setup
-	$(BIN)/pytest --numprocesses 6 --dist worksteal -m 'not (docker or slurm or kubernetes or slow or browser)'
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m 'not (docker or slurm or kubernetes or slow or browser)'
 
 test-sdks:
 	$(MAKE) --jobs 3 --output-sync -C tests/sdks PYTHON=$(PYTHON)

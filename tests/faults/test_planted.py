@@ -185,6 +185,7 @@ def breaks(seed, promise):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("plant", "promise"), PLANTED)
 def test_a_planted_defect_is_caught(monkeypatch, plant, promise):
     plant(monkeypatch)

@@ -27,6 +27,7 @@ def play(trial):
         raise
 
 
+@pytest.mark.slow
 def test_every_promise_is_kept_through_every_kind_of_fault():
     struck = sum((play(Trial(seed)).faults.struck for seed in [*range(SEEDS), *RARE_SEEDS]), Counter())
     assert {*KINDS, *ACTS, *REACHED, *MEDDLING, *RERUNS} - struck.keys() == set()
