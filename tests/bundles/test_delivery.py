@@ -281,12 +281,12 @@ def test_a_result_that_is_moved_out_of_the_project_is_not_lost(attempts, project
 
 def test_grep_reads_live_files_and_find_stays_out_of_the_users_links(attempts, project):
     needs_the_shims(attempts)
-    project.write("../shared/x.tmp", "precious\n")
-    (project.path / "ref").symlink_to("../shared")
+    project.write("../beside/x.tmp", "precious\n")
+    (project.path / "ref").symlink_to("../beside")
     attempts("mkdir d; echo hit > d/y.tmp")
     assert attempts("grep -rl hit .") == "./d/y.tmp\n"
     attempts("find . -name '*.tmp' -delete")
-    assert project.lines("../shared/x.tmp") == ["precious"]
+    assert project.lines("../beside/x.tmp") == ["precious"]
     assert not project.has("d/y.tmp")
 
 
@@ -319,9 +319,9 @@ def test_a_link_can_be_pointed_elsewhere(attempts, project, is_in_the_snapshot):
 
 
 def test_paths_above_the_root_and_a_root_below_the_jobs_file(attempts, project):
-    project.write("../shared/in", "1\n")
-    attempts("cat ../shared/in > ../shared/out; echo 2 > ../above")
-    assert project.lines("../shared/out") + project.lines("../above") == ["1", "2"]
+    project.write("../beside/in", "1\n")
+    attempts("cat ../beside/in > ../beside/out; echo 2 > ../above")
+    assert project.lines("../beside/out") + project.lines("../above") == ["1", "2"]
     project.write("src/history", "old\n")
     attempts.snapshot(root="src")
     attempts("echo 3 > result; echo new >> history")

@@ -137,9 +137,8 @@ class Controller:
         run = self._book.run()
         if run.rereads != self._rereads and self._plan:
             self._note_reading()
-            with (
-                _leaving_attempts_running()
-            ):  # To apply the older plan to a ledger that follows a newer would undo that.
+            # To apply the older plan to a ledger that follows a newer would undo that.
+            with _leaving_attempts_running():
                 self._plan = tables.resolve(self._book, plan_of(self._book))
         self._state = run.state
         if run.superseded:

@@ -19,7 +19,7 @@ from mulligan.model.transfers import Transfer, is_url
 from mulligan.spec.wording import quoted
 
 _OF_AN_ATTEMPT = "{mulligan."
-_WILDCARD = re.compile(r"[*?[]")
+WILDCARD = re.compile(r"[*?[]")
 _MOST_OUTPUT_ROOTS = 50
 _NOT_READERS = frozenset({"echo", "printf", "rm", "rmdir", "mkdir"})
 _OUTPUT_OPTION = re.compile(r"-o|--?out[\w-]*")
@@ -228,11 +228,11 @@ class JobPaths:
 
     def _source(self, template: str, values: Mapping[str, str]) -> Input:
         written = fill(template, values)
-        if not _WILDCARD.search(written):
+        if not WILDCARD.search(written):
             return Input(self.real(written) if written else "")
         from glob import escape
 
-        if _WILDCARD.search(template):  # Then those in a row's values are not meant as wildcards.
+        if WILDCARD.search(template):  # Then those in a row's values are not meant as wildcards.
             template = fill(template, {name: escape(value) for name, value in values.items()})
         else:
             template = written
@@ -274,7 +274,7 @@ def _possible_inputs(words: list[str]) -> Iterator[str]:
     is_reader = _NOT_READERS.isdisjoint(words[:1])
     for previous, word in zip(["", *words], words, strict=False):
         option, _, value = word.rpartition("=")
-        if (is_reader or _WILDCARD.search(word)) and not _OUTPUT_OPTION.fullmatch(option or previous):
+        if (is_reader or WILDCARD.search(word)) and not _OUTPUT_OPTION.fullmatch(option or previous):
             yield value
 
 

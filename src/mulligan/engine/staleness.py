@@ -4,7 +4,6 @@ A stale job starts over together with all that follows it, so the graph then run
 """
 
 import os
-import re
 from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Sequence
@@ -19,7 +18,7 @@ from msgspec.structs import replace
 from mulligan.engine.files import changed_at
 from mulligan.engine.graph import Node
 from mulligan.engine.outputs import Outputs, contents_of
-from mulligan.engine.paths import JobPaths, is_within, lineage, overlaps, shares_a_disk
+from mulligan.engine.paths import WILDCARD, JobPaths, is_within, lineage, overlaps, shares_a_disk
 from mulligan.engine.sync import Synced, release_held, take_back_if_queued
 from mulligan.engine.versions import Change, Versions
 from mulligan.ledger.book import Book
@@ -31,7 +30,7 @@ from mulligan.model.states import LIVE, JobState
 _MOST_LOOPS, _MOST_LOOPS_OF_CODE = 2, 4
 LOOPING = 1000  # As a job's `loops`: it gives up instead of running again.
 _SPACING_PER_JOB = 0.001  # In seconds.
-_GONE = ('its output "', '" is gone')  # Around a path, as the reason for which a job is stale.
+_OUTPUT_IS_GONE = ('its output "', '" is gone')  # Around a path, as the reason for which a job is stale.
 
 
 class Occasion(Enum):
@@ -203,7 +202,7 @@ class Staleness:
                 path = os.path.join(path, min(lost))  # noqa: PLW2901
             elif not (known or (is_within(path, self._paths.directory) and self._ran_here(job, record))):
                 continue  # The controller has never been able to see it.
-            return Change(self._paths.shown(path).join(_GONE))
+            return Change(self._paths.shown(path).join(_OUTPUT_IS_GONE))
         return None
 
     def _ran_here(self, job: Job, record: JobRecord) -> bool:
@@ -302,7 +301,7 @@ class Staleness:
         """
         record = supplier.record
         reasons = [attempt.reason or "" for attempt in self._book.attempts(record)[record.granted_after :]]
-        if not any(reason.startswith(_GONE[0]) for reason in reasons):
+        if not any(reason.startswith(_OUTPUT_IS_GONE[0]) for reason in reasons):
             return False
         return not (self._has_had_its_turn(node) and (node.record.stale or not self._is_shared(supplier, node)))
 
@@ -345,7 +344,7 @@ class Staleness:
             if (job.entry.name, pattern) in self._supplied:
                 continue
             self._supplied.add((job.entry.name, pattern))
-            fixed = re.split(r"[*?[]", pattern)[0]
+            fixed = WILDCARD.split(pattern)[0]
             for path in deleted[bisect_left(deleted, fixed) : bisect_left(deleted, f"{fixed}\U0010ffff")]:
                 for maker in self._paths.producers[path] if overlaps(pattern, path) else ():
                     if job.entry.name in self._paths.followers(maker.entry.name) - {maker.entry.name}:
