@@ -12,13 +12,15 @@ import select
 import sys
 import time
 from codecs import getincrementaldecoder
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import click
 
-from mulligan.model.text import printable
+from mulligan.model.text import COLUMN_GAP, printable
+from mulligan.model.text import align_columns as align_columns
+from mulligan.model.text import format_money as format_money
 
 STDOUT = 1
 STDERR = 2
@@ -27,8 +29,6 @@ Writer = Callable[[bytes], None]
 
 _MIN_COLUMN_WIDTH = 30
 _MAX_INDENT = 6
-_COLUMN_GAP = "  "
-_HALF_A_CENT = 0.005
 _CHUNK_BYTES = 256 * 1024
 _STATE_COLOURS = {
     "succeeded": "green",
@@ -104,30 +104,12 @@ def ignoring_closed_output() -> Iterator[None]:
             os.dup2(null_device, sys.stderr.fileno())
 
 
-def align_columns(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: str = "  ") -> Iterator[str]:
-    """Yield a table's lines, without the columns that are empty throughout. Those in `right` are aligned right."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        padded = (
-            cell.rjust(width) if position in right else cell.ljust(width)
-            for position, (cell, width) in enumerate(zip(row, widths, strict=True))
-            if width
-        )
-        yield indent + _COLUMN_GAP.join(padded)
-
-
 def join_names(names: Sequence[str], limit: int = 4) -> str:
     """Join names with commas. If there are more than `limit`, the list ends as in "a, b, c and 97 more"."""
     if len(names) <= limit:
         return ", ".join(names)
     shown = names[: limit - 1]
     return f"{', '.join(shown)} and {len(names) - len(shown):,} more"
-
-
-def format_money(dollars: float) -> str:
-    """Write an amount to the cent, without rounding a small one to nothing."""
-    return f"${dollars:,.2f}" if dollars >= _HALF_A_CENT or not dollars else "under $0.01"
 
 
 def format_time(timestamp: float) -> str:
@@ -146,11 +128,11 @@ def _wrap_to_terminal(line: str) -> list[str]:
         return [line]
     from textwrap import wrap
 
-    last_column = line.rfind(_COLUMN_GAP) + len(_COLUMN_GAP) if _COLUMN_GAP in line else 0
+    last_column = line.rfind(COLUMN_GAP) + len(COLUMN_GAP) if COLUMN_GAP in line else 0
     if width - last_column >= _MIN_COLUMN_WIDTH:
         return wrap(line, width, subsequent_indent=" " * last_column, break_on_hyphens=False)
     indent = min(len(line) - len(line.lstrip()), _MAX_INDENT)
-    unpadded = " " * indent + re.sub("  +", _COLUMN_GAP, line.lstrip())
+    unpadded = " " * indent + re.sub("  +", COLUMN_GAP, line.lstrip())
     return wrap(unpadded, width, subsequent_indent=" " * _MAX_INDENT, break_on_hyphens=False)
 
 

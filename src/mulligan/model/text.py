@@ -5,7 +5,7 @@ such as API_TOKEN. Every pattern for secrets stays within one line, and takes ti
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -18,6 +18,9 @@ _MAX_LISTED = 24
 _MAX_CANDIDATES = 5000
 _MAX_COMPARED_LENGTH = 200
 
+_HALF_A_CENT = 0.005
+
+COLUMN_GAP = "  "
 MASK = "***"
 
 _Span = tuple[int, int]
@@ -94,6 +97,24 @@ def listed(words: Iterable[str]) -> str:
     if len(first) > _MAX_LISTED:
         first[-1] = "..."
     return ", ".join(first)
+
+
+def align_columns(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: str = "  ") -> Iterator[str]:
+    """Yield a table's lines, without the columns that are empty throughout. Those in `right` are aligned right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (
+            cell.rjust(width) if position in right else cell.ljust(width)
+            for position, (cell, width) in enumerate(zip(row, widths, strict=True))
+            if width
+        )
+        yield indent + COLUMN_GAP.join(padded)
+
+
+def format_money(dollars: float) -> str:
+    """Write an amount to the cent, without rounding a small one to nothing."""
+    return f"${dollars:,.2f}" if dollars >= _HALF_A_CENT or not dollars else "under $0.01"
 
 
 def plural(count: int, noun: str, nouns: str | None = None) -> str:

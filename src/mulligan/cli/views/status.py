@@ -5,9 +5,9 @@ from collections import Counter
 from mulligan.cli import terminal
 from mulligan.cli.hints import Hints
 from mulligan.cli.views import summary
-from mulligan.cli.views.job import describe_state
 from mulligan.ledger.documents import describe_counts, job_documents, run_document
 from mulligan.ledger.run_store import RunStore
+from mulligan.ledger.why import describe_state
 from mulligan.model.states import LIVE, JobState
 
 _MAX_LINES = 40

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from mulligan.cli import terminal
 from mulligan.cli.hints import Hints
-from mulligan.cli.views.job import describe_kept_files, kept_files
 from mulligan.engine.checkpoints import describe_own_checkpoints
 from mulligan.ledger import documents
 from mulligan.ledger.documents import FailureGroup
 from mulligan.ledger.lease import is_driven
 from mulligan.ledger.records import JobRecord, KeptKind, RunRecord
 from mulligan.ledger.run_store import RunStore
+from mulligan.ledger.why import describe_kept_files, kept_files
 from mulligan.model.resources import format_duration
 from mulligan.model.states import LIVE, JobState, RunState
 from mulligan.model.text import plural
