@@ -5,19 +5,18 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from msgspec import convert
 
+from mulligan.api.logging_observer import LoggingObserver
 from mulligan.api.types import JobResult, RunResult
 from mulligan.engine.controller import Mode
-from mulligan.engine.observer import Observer
 from mulligan.engine.open_run import Caller, OpenRun, RunInterrupted
 from mulligan.ledger import documents
 from mulligan.ledger.ledger import state_directory_for
-from mulligan.ledger.records import AttemptRecord, JobRecord
 from mulligan.ledger.run_store import RunStore
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import PlanSource
@@ -45,7 +44,7 @@ def run(
         raise InputError(f"slots must be a whole number, 1 or more, but is {slots!r}.")
     source = _source_of(jobs, name)
     chosen = os.fspath(state) if state else os.environ.get("MULLIGAN_STATE")
-    logger = _Logger()
+    logger = LoggingObserver()
     caller = Caller(observer=logger, signals=_signals_to_handle())
     try:
         with OpenRun.open(
@@ -75,10 +74,15 @@ def _result_of(store: RunStore) -> RunResult:
         return RunResult(name=store.name, state=store.run().state.value, cost=store.cost(), jobs=jobs)
 
 
-def _source_of(jobs: object, name: str | None) -> PlanSource:
-    """Check the arguments that say what to run, and turn them into a source."""
+def check_name(name: str | None) -> None:
+    """Refuse a name that a run cannot have."""
     if name is not None and not (isinstance(name, str) and name.strip() and printable(name) == name):
         raise InputError("name must be printable text, and not empty.")
+
+
+def _source_of(jobs: object, name: str | None) -> PlanSource:
+    """Check the arguments that say what to run, and turn them into a source."""
+    check_name(name)
     if isinstance(jobs, str | os.PathLike):
         return PlanSource(os.getcwd(), file=os.fspath(jobs), name=name)
     if not isinstance(jobs, Mapping):
@@ -86,27 +90,3 @@ def _source_of(jobs: object, name: str | None) -> PlanSource:
     document = as_written(jobs, "the jobs")
     written_name = document["name"] if isinstance(document.get("name"), str) else None
     return PlanSource(os.getcwd(), document=json.dumps(document), name=name or written_name)
-
-
-class _Logger(Observer):
-    """An observer that sends a run's events to the `mulligan` logger."""
-
-    def on_attempt_grown(self, job: JobRecord, attempt: AttemptRecord) -> None:
-        _log.info("%s %s", job.name, documents.describe_last_growth(attempt))
-
-    def on_attempt_ended(self, job: JobRecord, attempt: AttemptRecord) -> None:
-        if attempt.cause:
-            facts = job.name, attempt.number, attempt.cause, attempt.evidence, attempt.decision
-            _log.warning("%s, attempt %d: %s: %s -> %s", *facts)
-        else:
-            _log.info("%s succeeded on attempt %d", job.name, attempt.number)
-
-    def on_jobs_restarted(self, jobs: Sequence[JobRecord]) -> None:
-        for line in documents.describe_reasons(jobs):
-            _log.info("Running again %s", line)
-
-    def on_information(self, message: str) -> None:
-        _log.info(message)
-
-    def on_message(self, message: str) -> None:
-        _log.warning(message)

@@ -6,7 +6,7 @@ the next controller of the run.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from mulligan.engine.digests import NeedsDigests, command_digest
@@ -15,8 +15,19 @@ from mulligan.ledger.ledger import Ledger
 from mulligan.ledger.records import AddedJob, JobRecord, RunRecord, source_of
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import Job, Plan
-from mulligan.model.states import RunState
+from mulligan.model.states import RETRIABLE, JobState, RunState
 from mulligan.model.text import mask_name
+
+
+def read_job(plan: Plan, name: str, keys: Mapping[str, Any], group: str | None) -> tuple[Job, Mapping[str, Any]]:
+    """Check a job that is to be added to a run with this plan. Return it, and its keys as the ledger will hold them."""
+    if mask_name(name) != name:
+        raise InputError(f'"{mask_name(name)}" cannot be added, since its name holds a secret. Choose another.')
+    try:
+        keys = json.loads(json.dumps(keys))  # As the controller will read them.
+    except (TypeError, ValueError) as error:
+        raise InputError(f'"{name}" cannot be added, since its keys are not plain JSON: {error}.') from None
+    return read_added_job(plan, AddedJob(0, name, group, keys)), keys
 
 
 class RunClient:
@@ -62,13 +73,7 @@ class RunClient:
         The jobs of one `group` are siblings, as a table's rows are, and learn from one another. To add the same job
         again changes nothing, so a caller that has crashed can simply repeat all that it did.
         """
-        if mask_name(name) != name:
-            raise InputError(f'"{mask_name(name)}" cannot be added, since its name holds a secret. Choose another.')
-        try:
-            keys = json.loads(json.dumps(keys))  # As the controller will read them.
-        except (TypeError, ValueError) as error:
-            raise InputError(f'"{name}" cannot be added, since its keys are not plain JSON: {error}.') from None
-        job = read_added_job(self._plan, AddedJob(0, name, group, keys))
+        job, keys = read_job(self._plan, name, keys, group)
         with self.store.transaction():
             record = self.store.job(name)
             if record is None:
@@ -80,8 +85,51 @@ class RunClient:
         self._wake()
         return record
 
+    def put_job(self, job: Job, keys: Mapping[str, Any], again: bool = False) -> tuple[JobRecord, bool]:
+        """Add a job that `read_job` has read, or ask once more for the one of its name. Return also whether it is new.
+
+        A known job takes the new keys, as if its jobs file had been edited. If it had given up it gets fresh budgets,
+        and with `again` it starts over even if it had succeeded.
+        """
+        with self.store.transaction():
+            record = self.store.job(job.name)
+            is_new = record is None
+            if record is None:
+                record = self._insert(job, keys)
+            else:
+                self._admit(job)
+                if record.state in RETRIABLE:
+                    record.reset_budgets()
+                elif again and record.state is JobState.SUCCEEDED:
+                    record.start_over("it was asked for again")
+                self.store.save_jobs([record])
+                self.store.save_keys(record, keys)
+                self._raise_revision()
+        self._wake()
+        return record, is_new
+
+    def remove_jobs(self, jobs: Sequence[JobRecord]) -> None:
+        """Take added jobs out of the plan, as if they had left the jobs file. `put_job` brings one back as it was."""
+        if jobs:
+            with self.store.transaction():
+                self.store.forget_keys(jobs)
+                self._raise_revision()
+            self._wake()
+
+    def _raise_revision(self) -> None:
+        run = self.store.run()
+        run.revision += 1
+        self.store.save_run(run)
+
     def _insert(self, job: Job, keys: Mapping[str, Any]) -> JobRecord:
-        """Check a new job against the run and store it. A run that had ended is running again."""
+        self._admit(job)
+        digests = command_digest(job), self._needs.of(job)
+        record = JobRecord(0, self.store.id, job.name, job.table, *digests, job.resources)
+        self.store.add_job_with_keys(record, keys)
+        return record
+
+    def _admit(self, job: Job) -> None:
+        """Check a job against the run. A run that had ended is running again."""
         run = self.store.run()
         if run.cancelled or run.superseded or self._was_replaced(run):
             how = "was cancelled" if run.cancelled else "has been followed by a later run"
@@ -91,18 +139,15 @@ class RunClient:
         self._require_distinct_group(job)
         for name in job.needs + job.after_any:
             parent = self.store.job(name)
-            if parent is None or parent.removed:
+            if parent is None or (parent.removed and self.store.keys_of_added_job(parent) is None):
                 raise InputError(
                     f'"{job.name}" depends on "{name}", which is not a job of "{run.name}". '
                     "Add that first, and name single jobs, not tables or groups."
                 )
-        record = JobRecord(0, run.id, job.name, job.table, command_digest(job), self._needs.of(job), job.resources)
-        self.store.add_job_with_keys(record, keys)
         if run.state is not RunState.RUNNING:
             run.state = RunState.RUNNING
             run.ended = None
             self.store.save_run(run)
-        return record
 
     def _was_replaced(self, run: RunRecord) -> bool:
         """Return whether a run has ended and its source has a later one, so that no call would continue this one."""

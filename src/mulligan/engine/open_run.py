@@ -48,7 +48,7 @@ class RunInterrupted(KeyboardInterrupt):
 class OpenRun:
     """An OpenRun is a run whose lease this process holds, with the plan that it is to follow.
 
-    Use it in the thread that opened it. Only `client`, `stop_serving` and `interrupt` may be called from another.
+    Use it in the thread that opened it. Others may call only `client`, `wake`, `stop_serving` and `interrupt`.
     """
 
     def __init__(self, ledger: Ledger, store: RunStore, lease: Lease, plan: Plan, caller: Caller) -> None:
@@ -95,6 +95,18 @@ class OpenRun:
                     _drive_earlier_runs(ledger, store, caller)
                 yield cls(ledger, store, lease, plan, caller)
 
+    @classmethod
+    @contextmanager
+    def start(
+        cls, source: PlanSource, state_directory: str, caller: Caller, *, slots: int | None = None
+    ) -> Iterator[Self]:
+        """Start a run that `open` never continues, beside any others of the source. It still learns from those."""
+        plan = read_plan(source, caller)
+        with Ledger.create(state_directory) as ledger:
+            store, lease = runs.start_run(ledger, source, plan, " unnamed", slots)
+            with lease:
+                yield cls(ledger, store, lease, plan, caller)
+
     def drive(self, mode: Mode, observer: Observer, stdin: Stdin | None = None) -> None:
         """Run a controller until it exits, and then give the lease up, unless the mode is WATCH.
 
@@ -123,22 +135,23 @@ class OpenRun:
 
     def client(self) -> RunClient:
         """Return a client for the calling thread, whose added jobs wake this run's controller at once."""
-        return RunClient(self.ledger.directory, self.store.id, self.plan, self._wake)
+        return RunClient(self.ledger.directory, self.store.id, self.plan, self.wake)
 
     def stop_serving(self) -> None:
         """Say that no more jobs will be added, so that `drive` returns when those that there are have ended."""
         self._must_stop_serving = True
         if self._controller:
             self._controller.stop_serving()
-        self._wake()
+        self.wake()
 
     def interrupt(self) -> None:
         """Interrupt the controller that is running, as Ctrl-C would."""
         if self._controller:
             self._controller.interrupt()
-        self._wake()
+        self.wake()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
+        """End the controller's wait, so that its observer gets a tick at once."""
         if self._waker:
             self._waker.wake()
 

@@ -172,9 +172,11 @@ def rehearse_take_run(ledger: Ledger, source: PlanSource, plan: Plan) -> RunStor
     return store
 
 
-def start_run(ledger: Ledger, source: PlanSource, plan: Plan, identity_suffix: str = "") -> tuple[RunStore, Lease]:
+def start_run(
+    ledger: Ledger, source: PlanSource, plan: Plan, identity_suffix: str = "", slots: int | None = None
+) -> tuple[RunStore, Lease]:
     """Start a new run, whatever others the source has had. The suffix tells runs of one command apart."""
-    return _with_snapshots(ledger, *_add_run(ledger, source, plan, None, identity_suffix), plan)
+    return _with_snapshots(ledger, *_add_run(ledger, source, plan, slots, identity_suffix), plan)
 
 
 def continue_run(

@@ -169,7 +169,15 @@ class RunStore:
     def add_job_with_keys(self, job: JobRecord, keys: Mapping[str, Any]) -> None:
         """Add a job that is not in the run's source, together with its definition."""
         self.add_jobs([job])
-        self._database.change("INSERT INTO added_jobs VALUES (?, ?, ?)", self.id, job.id, json.dumps(keys))
+        self.save_keys(job, keys)
+
+    def save_keys(self, job: JobRecord, keys: Mapping[str, Any]) -> None:
+        """Store the definition of an added job, in place of any that it had."""
+        self._database.change("INSERT OR REPLACE INTO added_jobs VALUES (?, ?, ?)", self.id, job.id, json.dumps(keys))
+
+    def forget_keys(self, jobs: Iterable[JobRecord]) -> None:
+        """Delete the definitions of added jobs, which then leave the plan. Their history is kept."""
+        self._database.change_many("DELETE FROM added_jobs WHERE job_id = ?", ((job.id,) for job in jobs))
 
     def keys_of_added_job(self, job: JobRecord) -> Mapping[str, Any] | None:
         """Return the definition with which a job was added, or None if it came from the run's source."""
