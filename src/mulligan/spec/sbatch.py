@@ -95,7 +95,7 @@ def as_jobs_file(file: str, text: str) -> dict[str, YamlNode]:
 
 def read_directives(file: str, text: str) -> ScriptSettings:
     """Turn a script's `#SBATCH` lines into job keys. Each node has the line of the option that it came from."""
-    options = {node.key: node for node in _options_in_script(file, text) if node.key not in _IGNORED}
+    options = {node.key: node for node in options_in_script(file, text) if node.key not in _IGNORED}
     job: dict[str, Any] = {"workdir": options.pop("chdir", None)}
     max_running = None
     if array_node := options.pop("array", None):
@@ -115,7 +115,7 @@ def read_directives(file: str, text: str) -> ScriptSettings:
     return ScriptSettings(_node_in(file, job, "").mapping(), max_running)
 
 
-def _options_in_script(file: str, text: str) -> Iterator[YamlNode]:
+def options_in_script(file: str, text: str) -> Iterator[YamlNode]:
     """Yield each option above the script's first command, as a node whose key is the option's long name."""
     for number, line in enumerate(text.split("\n"), 1):
         if line.startswith("#SBATCH"):

@@ -16,7 +16,7 @@ from mulligan.model.exit_statuses import SIGNAL_EXIT_BASE
 from mulligan.model.resources import DAY, HOUR, KIB, MINUTE
 
 # A job in any other state, even one that is not yet invented, may still run.
-_FINAL_STATES = frozenset(
+FINAL_STATES = frozenset(
     {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL", "DEADLINE"}
 )
 # Both end with the name and the job's paths, since nothing escapes a separator or a line break in those.
@@ -69,7 +69,7 @@ class SlurmReport(Struct, gc=False):
 
     @property
     def is_final(self) -> bool:
-        return self.state in _FINAL_STATES
+        return self.state in FINAL_STATES
 
 
 def ask_squeue(*filters: str) -> list[SlurmReport]:
@@ -112,14 +112,14 @@ def is_oom_status(derived_status: str) -> bool:
 def parse_squeue(text: str) -> Iterator[SlurmReport]:
     """Yield a report for each line that `ask_squeue` has squeue print."""
     for row in _split_rows(text, _SQUEUE_FIELDS):
-        exit_code, signal = _parse_exit_status(row["exit_code"])
+        exit_code, signal = parse_exit_status(row["exit_code"])
         report = SlurmReport(
             job=row["ArrayJobID"],
             index=parse_number(row["ArrayTaskID"]),
             name=row["Name"],
             paths=row["paths"],
             state=row["State"],
-            nodes=_parse_node_list(row["NodeList"]),
+            nodes=parse_node_list(row["NodeList"]),
             started=parse_number(row["StartTime"]),
             ended=parse_number(row["EndTime"]),
             time_limit=parse_seconds(row["TimeLimit"]),
@@ -160,14 +160,14 @@ def parse_sacct(text: str) -> list[SlurmReport]:
 def _report_from_sacct_row(job: str, row: dict[str, str]) -> SlurmReport:
     """Return the report for sacct's line about a job, without its index or its steps."""
     state, _, cancelled_by = row["State"].partition(" by ")
-    exit_code, signal = _parse_exit_status(row["ExitCode"])
+    exit_code, signal = parse_exit_status(row["ExitCode"])
     return SlurmReport(
         job=job,
         index=None,
         name=row["JobName"],
         paths=row["paths"],
         state=state,
-        nodes=_parse_node_list(row["NodeList"]),
+        nodes=parse_node_list(row["NodeList"]),
         started=parse_number(row["Start"]),
         ended=parse_number(row["End"]),
         time_limit=parse_seconds(row["Timelimit"]),
@@ -204,11 +204,11 @@ def _split_rows(text: str, fields: tuple[str, ...]) -> Iterator[dict[str, str]]:
         yield cells_by_field | {"paths": f"/{paths}" if separator else ""}
 
 
-def _parse_node_list(text: str) -> str | None:
+def parse_node_list(text: str) -> str | None:
     return None if text in ("", "None assigned", "(null)") else text
 
 
-def _parse_exit_status(status: str) -> tuple[int | None, int | None]:
+def parse_exit_status(status: str) -> tuple[int | None, int | None]:
     """Return the exit code, as a shell would give it, and the signal, from CODE:SIGNAL or from a raw wait status.
 
     Slurm's own error numbers also appear where a signal would, and then neither is known.

@@ -61,31 +61,31 @@ class _JobData(Struct, omit_defaults=True, rename="camel", gc=False):
 
 def render(snapshot: RunSnapshot) -> bytes:
     """Return the whole page. Its content security policy allows only this style and this script, by their hashes."""
-    style = _join_assets(_STYLES, "css")
-    script = _join_assets(_SCRIPTS, "js")
+    style = join_assets(_STYLES, "css")
+    script = join_assets(_SCRIPTS, "js")
     # As base64, nothing that a user wrote can be taken for markup.
     data = b64encode(gzip.compress(msgspec.json.encode(_run_data(snapshot)), compresslevel=_COMPRESSION_LEVEL))
-    page = Template(_read_asset("page.html")).substitute(
+    page = Template(read_asset("page.html")).substitute(
         title=escape(f"{printable(snapshot.run.name)}: {_run_state(snapshot)}"),
         version=__version__,
         style=style,
-        style_hash=_content_hash(style),
+        style_hash=content_hash(style),
         script=script,
-        script_hash=_content_hash(script),
+        script_hash=content_hash(script),
         data=data.decode(),
     )
     return page.encode()
 
 
-def _read_asset(name: str) -> str:
+def read_asset(name: str) -> str:
     return (files(__package__) / "assets" / name).read_text(encoding="utf-8")
 
 
-def _join_assets(names: Iterable[str], extension: str) -> str:
-    return "\n".join(_read_asset(f"{name}.{extension}") for name in names)
+def join_assets(names: Iterable[str], extension: str) -> str:
+    return "\n".join(read_asset(f"{name}.{extension}") for name in names)
 
 
-def _content_hash(text: str) -> str:
+def content_hash(text: str) -> str:
     return f"sha256-{b64encode(sha256(text.encode()).digest()).decode()}"
 
 
