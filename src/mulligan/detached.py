@@ -11,6 +11,16 @@ from collections.abc import Mapping, Sequence
 _PRIVATE = 0o600
 
 
+def command_line(arguments: Sequence[str]) -> list[str]:
+    """Return the words that run this very mulligan. With -P, no file in the working directory can shadow a module."""
+    return [sys.executable, "-P", "-m", "mulligan", *arguments]
+
+
+def open_privately(path: str, flags: int) -> int:
+    """Open a file that, if it is new, only its owner can read. This is an `opener` for `open`."""
+    return os.open(path, flags, _PRIVATE)
+
+
 def start(
     arguments: Sequence[str],
     log: str,
@@ -23,9 +33,9 @@ def start(
     It has a session of its own, so no hangup or Ctrl-C reaches it. Of the caller's descriptors it gets only `pass_fds`,
     since `$(...)` and ssh would wait for any that it held. Its environment is the caller's, unless `env` is given.
     """
-    with open(log, "ab", opener=lambda path, flags: os.open(path, flags, _PRIVATE)) as output:
+    with open(log, "ab", opener=open_privately) as output:
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "mulligan", *arguments],  # With -P, no file in `cwd` can shadow a module.
+            command_line(arguments),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -12,6 +12,7 @@ from mulligan.engine.controller import Mode
 from mulligan.engine.open_run import Caller, OpenRun, RunInterrupted, reconcile
 from mulligan.ledger.documents import count_states
 from mulligan.ledger.run_store import RunStore
+from mulligan.model.errors import InputError
 from mulligan.model.jobs import Plan
 from mulligan.model.states import GAVE_UP, RunState
 
@@ -25,6 +26,13 @@ class RunOptions(Struct, frozen=True):
     quiet: bool
     as_json: bool
     stream: bool = False
+    detach: bool = False
+
+    def __post_init__(self) -> None:
+        if self.detach and self.once:
+            raise InputError("--detach leaves a controller running, and --once leaves none. Give one of them.")
+        if self.detach and self.stream:
+            raise InputError("A detached command has nowhere to --stream to. Use `mulligan logs --follow` instead.")
 
     @property
     def mode(self) -> Mode:
@@ -40,8 +48,15 @@ def drive_jobs(run: OpenRun, options: RunOptions) -> int:
             run.drive(options.mode, observer)
     except RunInterrupted as interruption:
         signal_number = interruption.signal_number
+    exit_status = show_outcome(run, options)
+    return -signal_number if signal_number else exit_status
+
+
+def show_outcome(run: OpenRun, options: RunOptions) -> int:
+    """Show the summary of a run whose controller has exited, and return the exit status."""
+    store = run.store
     with store.transaction(writes=False):
-        exit_status = -signal_number if signal_number else _exit_status(store)
+        exit_status = exit_status_of(store)
         with terminal.ignoring_closed_output():
             if options.as_json:
                 status.show_json(store)
@@ -55,7 +70,7 @@ def reconcile_run(store: RunStore, plan: Plan | None = None) -> None:
     reconcile(store, COMMAND_LINE, plan)
 
 
-def _exit_status(store: RunStore) -> int:
+def exit_status_of(store: RunStore) -> int:
     """Return 1 if the run ended without succeeding, or if it goes on and a job has given up. Otherwise return 0."""
     state = store.run().state
     if state is RunState.RUNNING:

@@ -85,6 +85,12 @@ def find_unfinished_run(ledger: Ledger, run_name: str | None) -> RunRecord | Non
     return unfinished[0] if unfinished else None
 
 
+def unfinished_runs(ledger: Ledger, run_name: str | None) -> list[RunRecord]:
+    """Return the runs that have not ended: all of them, or those that `--run` could mean."""
+    runs = _matching_runs(ledger, run_name) if run_name else ledger.runs()
+    return [run for run in runs if run.state is RunState.RUNNING]
+
+
 def choose_run_to_retry(ledger: Ledger, run_name: str | None, patterns: Sequence[str], force: bool) -> RunRecord:
     """Return the run that `retry` means.
 

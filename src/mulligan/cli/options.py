@@ -198,6 +198,8 @@ which_run = _combine(
     state,
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+once = click.option("--once", is_flag=True, help="Do what is due now and return, leaving attempts running. For cron.")
+quiet = click.option("-q", "--quiet", is_flag=True, help="Print no progress.")
 # For the commands that start a controller.
 controller = _combine(
     click.option(
@@ -207,8 +209,9 @@ controller = _combine(
         type=BoundedInt(1, 100_000),
         help="Run N local jobs at a time, instead of packing them by CPUs and memory.",
     ),
-    click.option("--once", is_flag=True, help="Do what is due now and return, leaving attempts running. For cron."),
-    click.option("-q", "--quiet", is_flag=True, help="Print no progress."),
+    once,
+    click.option("--detach", is_flag=True, help="Return once the run is under way. It goes on after you log out."),
+    quiet,
     as_json,
 )
 # What to run. `source_from` turns their values into a PlanSource.

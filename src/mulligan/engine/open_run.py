@@ -107,6 +107,20 @@ class OpenRun:
             with lease:
                 yield cls(ledger, store, lease, plan, caller)
 
+    @classmethod
+    @contextmanager
+    def resume(cls, ledger: Ledger, store: RunStore, caller: Caller) -> Iterator[Self]:
+        """Take control of a run as it stands, with the source that it has stored and its snapshot of the code.
+
+        Unlike `open`, this is no new request from the run's owner, so no variable may count as an edit.
+        """
+        with Lease(store, caller.observer.on_message) as lease:
+            plan = plans.plan_of(store)
+            runs.require_no_new_variables(store, plan)
+            if runs.has_been_replaced(ledger, store):
+                runs.set_superseded(store, True)
+            yield cls(ledger, store, lease, plan, caller)
+
     def drive(self, mode: Mode, observer: Observer, stdin: Stdin | None = None) -> None:
         """Run a controller until it exits, and then give the lease up, unless the mode is WATCH.
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from mulligan.engine import bundle_snapshots, operations
+from mulligan.engine import bundle_snapshots, operations, saved_environment
 from mulligan.engine.digests import OUTDATED, digest
 from mulligan.engine.plans import plan_of, with_added_jobs
 from mulligan.engine.variables import VariableDifference, Variables
@@ -84,6 +84,15 @@ def unfinished_before(ledger: Ledger, latest: RunStore) -> Iterator[RunStore]:
         awaits_rows = run.driven > current.created and count_states(store)[JobState.HELD]
         if not (awaits_rows or is_driven(store, run)):
             yield store
+
+
+def has_been_replaced(ledger: Ledger, store: RunStore) -> bool:
+    """Return whether a later run of the same jobs file or table has begun since this one was last asked for."""
+    run = store.run()
+    source = source_of(run, ledger.directory)
+    if source.accepts_jobs or not path_of(source) or is_sbatch_source(source):
+        return False
+    return any(later.identity == run.identity and later.created > run.driven for later in ledger.runs())
 
 
 def is_another_submission(store: RunStore, plan: Plan) -> bool:
@@ -189,6 +198,7 @@ def continue_run(
     try:
         difference = require_variables(store, variables, takes_new_values)
         bundle_snapshots.ensure_snapshots(store, plan)
+        saved_environment.save(store)
     except BaseException:
         lease.close()
         raise
@@ -230,6 +240,7 @@ def _with_snapshots(ledger: Ledger, store: RunStore, lease: Lease, plan: Plan) -
     """Take a new run's snapshots of its code, which is too slow for a transaction. If that fails, remove the run."""
     try:
         bundle_snapshots.bundle_store(store).pin(bundle_snapshots.take_snapshots(store, plan))
+        saved_environment.save(store)
     except BaseException:
         lease.close()
         ledger.remove(store)
@@ -284,9 +295,9 @@ def require_variables(store: RunStore, variables: Variables, takes_new_values: b
 
 
 def require_no_new_variables(store: RunStore, plan: Plan) -> None:
-    """Refuse to finish an earlier run unless every variable that its commands name is just as it was for that run."""
-    if require_variables(store, Variables(with_added_jobs(store, plan))).added:
-        raise InputError("Its commands name a variable that was not set for it, and is now.")
+    """Refuse to go on with a run unless every variable that its commands name is just as it was for that run."""
+    if added := require_variables(store, Variables(with_added_jobs(store, plan))).added:
+        raise InputError(f"Its commands name a variable that was not set for it, and is now. Unset {_listed(added)}.")
 
 
 def record_variables(store: RunStore, plan: Plan) -> None:

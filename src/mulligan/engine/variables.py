@@ -121,8 +121,13 @@ class Variables:
 
 def environment_digest(masks_secrets: bool = True) -> int:
     """Return a digest of the whole environment, less the session's variables."""
-    items = sorted(item for item in os.environ.items() if not re.fullmatch(_SESSION_VARIABLES, item[0]))
+    items = sorted(item for item in os.environ.items() if not is_session_variable(item[0]))
     return digest([(name, _masked(name, value)) for name, value in items] if masks_secrets else items)
+
+
+def is_session_variable(name: str) -> bool:
+    """Return whether a variable differs from one login to the next."""
+    return re.fullmatch(_SESSION_VARIABLES, name) is not None
 
 
 def command_text(command: Command) -> str:

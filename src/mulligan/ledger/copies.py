@@ -16,6 +16,7 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
+from mulligan.ledger.layout import replace_file
 from mulligan.ledger.records import AttemptRecord, HookKind, HookRecord
 from mulligan.ledger.run_store import RunStore
 from mulligan.model.errors import StateError
@@ -102,17 +103,8 @@ def _read_marker(directory: str) -> _Marker | None:
 
 
 def _write_marker(directory: str, marker: _Marker) -> None:
-    """Replace the marker in one step, so that a crash leaves the old one or the new."""
-    draft = os.path.join(directory, f"{_MARKER}.{os.urandom(4).hex()}")
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            json.dump(msgspec.to_builtins(marker), file)  # The standard encoder takes paths that are not UTF-8.
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, os.path.join(directory, _MARKER))
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(draft)
+    text = json.dumps(msgspec.to_builtins(marker))  # The standard encoder takes paths that are not UTF-8.
+    replace_file(os.path.join(directory, _MARKER), text.encode())
 
 
 _HOOKS_BACKEND = "local"

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from zlib import crc32
 
 from mulligan.ledger.records import AttemptRecord, HookRecord, JobRecord, RunRecord
@@ -45,6 +46,16 @@ class Layout:
         return f"{self.directory}/controller.{_hint(host)}.lock"
 
     @property
+    def controller_log(self) -> str:
+        """The file that gets the output of the run's detached controllers."""
+        return f"{self.directory}/controller.log"
+
+    @property
+    def environment(self) -> str:
+        """The file with the variables that `resume` gives back to the run."""
+        return f"{self.directory}/environment.json"
+
+    @property
     def checkpoints(self) -> str:
         return f"{self.directory}/checkpoints"
 
@@ -62,6 +73,20 @@ class Layout:
     def spool(self) -> str:
         """The file that keeps a single command's piped input, so that a retry can read it again."""
         return f"{self.directory}/stdin"
+
+
+def replace_file(path: str, contents: bytes) -> None:
+    """Write a private file in one step, so that a crash leaves the old contents or the new."""
+    draft = f"{path}.{os.urandom(4).hex()}"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
 
 
 def remove_tree(path: str) -> None:

@@ -14,13 +14,11 @@ import click
 from mulligan import __version__
 from mulligan.cli.terminal import say
 from mulligan.model.errors import BusyError, MulliganError
+from mulligan.model.exit_statuses import BAD_INPUT_STATUS, BUSY_STATUS
 from mulligan.model.text import did_you_mean, mask
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
-
-_BAD_INPUT_STATUS = 2
-_BUSY_STATUS = 3
 
 
 class _Subcommand(NamedTuple):
@@ -39,6 +37,7 @@ _SUBCOMMANDS = {
     "why": _Subcommand("status", "Explain each attempt: its evidence, cause and decision."),
     "logs": _Subcommand("logs", "Print an attempt's output.", uses_backends=True),
     "retry": _Subcommand("retry", "Give jobs that gave up fresh budgets, and go on.", uses_backends=True),
+    "resume": _Subcommand("resume", "Drive every unfinished run of this state directory.", uses_backends=True),
     "accept": _Subcommand("accept", "Take the present results as good, stale or made by hand.", uses_backends=True),
     "cancel": _Subcommand("cancel", "Stop jobs, or the whole run.", uses_backends=True),
     "diagnose": _Subcommand("diagnose", "Say why a log, or any cluster's job, shows a failure.", uses_backends=True),
@@ -102,14 +101,14 @@ class _LazyGroup(click.Group):
             return super().invoke(ctx)
         except MulliganError as error:
             say(*mask(str(error), os.environ).split("\n"))
-            ctx.exit(_BUSY_STATUS if isinstance(error, BusyError) else _BAD_INPUT_STATUS)
+            ctx.exit(BUSY_STATUS if isinstance(error, BusyError) else BAD_INPUT_STATUS)
         except KeyboardInterrupt as interruption:
             ctx.exit(-getattr(interruption, "signal_number", signal.SIGINT))  # A RunInterrupted has one.
         except OSError as error:
             if error.errno == errno.EPIPE:  # click ends quietly when the reader has left.
                 raise
             say(f"Cannot use {error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
-            ctx.exit(_BAD_INPUT_STATUS)
+            ctx.exit(BAD_INPUT_STATUS)
 
 
 @click.group(

@@ -7,6 +7,7 @@ import click
 from msgspec.structs import replace
 
 from mulligan.cli import options, terminal
+from mulligan.cli.background import detach
 from mulligan.cli.foreground import COMMAND_LINE, RunOptions, drive_jobs
 from mulligan.cli.hints import Hints, flags_of
 from mulligan.cli.lookup import choose_run_to_retry, open_ledger, require_nearby, select_jobs
@@ -70,6 +71,7 @@ def retry(
       mulligan retry --cause memory --memory 64G
       mulligan retry --force index
     """
+    run_options = RunOptions(**run_flags)
     with open_ledger(state, run_name) as ledger:
         record = choose_run_to_retry(ledger, run_name, jobs, force)
         if not (run_name or jobs):
@@ -87,7 +89,6 @@ def retry(
         if source.file and (flags := flags_of(replace(source, name=None))):
             terminal.say(f"These flags of its last `run` still override the file: {shlex.join(flags)}")
 
-        run_options = RunOptions(**run_flags)
         lease = None
         if not is_driven(store, store.run()):
             with suppress(BusyError):
@@ -96,6 +97,8 @@ def retry(
             _hand_over_to_controller(ledger, store, run_options)
             return
         run = OpenRun(ledger, store, lease, plan, COMMAND_LINE)
+        if run_options.detach:
+            raise SystemExit(detach(run, run_options))
         raise SystemExit(drive_command(run, stdin, run_options) if stdin else drive_jobs(run, run_options))
 
 

@@ -22,9 +22,7 @@ from mulligan.model.states import GAVE_UP
 @click.option("--fresh", is_flag=True, help="Start a new run, instead of continuing the last one.")
 @click.option("--stream", is_flag=True, help="For one command: pass on every attempt's output as it comes.")
 @options.state
-def run(
-    slots: int | None, once: bool, quiet: bool, as_json: bool, fresh: bool, stream: bool, state: str | None, **work: Any
-) -> None:
+def run(slots: int | None, fresh: bool, state: str | None, **flags: Any) -> None:
     """Run a jobs file, a table or one command.
 
     Running the same file, or the same table and command, again continues its run, and runs what is stale again.
@@ -33,16 +31,17 @@ def run(
     \b
     Examples:
       mulligan run jobs.yaml
+      mulligan run jobs.yaml --detach
       mulligan run jobs.yaml --once --name "night-$(date +%F)"
       mulligan run --each samples.csv --memory 4G -- ./align.sh {sample}
       mulligan run --retries 3 --delay 5s -- ./fetch.sh > data.json
     """
-    source = options.source_from(**work)
-    run_options = RunOptions(once, quiet, as_json, stream)
+    run_options = RunOptions(**{name: flags.pop(name) for name in RunOptions.__struct_fields__})
+    source = options.source_from(**flags)
     state_directory = state_directory_for(source, state)
     if source.is_single_command:
         raise SystemExit(_run_single_command(source, state_directory, run_options, fresh))
-    if stream:
+    if run_options.stream:
         raise InputError("--stream is for a single command. To watch a job, use `mulligan logs JOB --follow`.")
     raise SystemExit(_run_jobs(source, state_directory, run_options, slots, fresh))
 
@@ -63,6 +62,10 @@ def _run_jobs(source: PlanSource, state_directory: str, run_options: RunOptions,
         else replace(COMMAND_LINE, earlier_runs_observer=LineProgress("Earlier run", 0))
     )
     with OpenRun.open(source, state_directory, caller, slots=slots, once=run_options.once, fresh=fresh) as run:
+        if run_options.detach:
+            from mulligan.cli.background import detach
+
+            return detach(run, run_options)
         exit_status = drive_jobs(run, run_options)
         if run.had_already_ended and not run_options.quiet:
             has_failures = any(run.store.jobs_in(GAVE_UP))

@@ -5,7 +5,7 @@ from contextlib import suppress
 from mulligan.cli.foreground import COMMAND_LINE, RunOptions, reconcile_run
 from mulligan.cli.hints import Hints
 from mulligan.cli.single.relay import OutputRelay
-from mulligan.cli.single.stdin import CommandInput, current_input, discard_spool
+from mulligan.cli.single.stdin import CommandInput, current_input, discard_spool, whole_input
 from mulligan.cli.terminal import format_time, say
 from mulligan.cli.views import status
 from mulligan.engine import runs
@@ -32,7 +32,10 @@ def run_command(ledger: Ledger, source: PlanSource, plan: Plan, options: RunOpti
     An orphan is a run of the same command whose controller died. It is picked up only if its program, its variables and
     its input are the same too, and these are part of its identity.
     """
-    stdin = current_input(ledger.directory, is_local=source.backend in (None, "local"))
+    if options.detach:
+        stdin = whole_input(ledger.directory)
+    else:
+        stdin = current_input(ledger.directory, is_local=source.backend in (None, "local"))
     program = f"{_PROGRAM_TAG}{program_digest(plan.jobs[0].spec.command, plan.directory):x}"
     # An orphan from before ledger format 2 has the second digest, and no program.
     environments = [environment_digest(), environment_digest(masks_secrets=False)]
@@ -61,6 +64,11 @@ def run_command(ledger: Ledger, source: PlanSource, plan: Plan, options: RunOpti
 def drive_command(run: OpenRun, stdin: CommandInput, options: RunOptions) -> int:
     """Drive a single command's run while passing its output on, and return the exit status. It is -N for signal N."""
     store = run.store
+    if options.detach:
+        from mulligan.cli.background import detach
+
+        stdin.for_run(store)  # This keeps the input where the detached controller looks for it.
+        return detach(run, options)
     relay = OutputRelay(store, options)
     relay.on_closed_pipe = lambda: cancel_run(store)
     signal_number = None

@@ -123,7 +123,7 @@ class _PipeInput(CommandInput):
 
 
 class _WholePipeInput(_PipeInput):
-    """A pipe that is read to its end first, since another machine must be sent its input as a file."""
+    """A pipe that is read to its end first, since another machine or process must be given it as a file."""
 
     def for_run(self, store: RunStore) -> Stdin:
         while not self._has_ended:
@@ -146,6 +146,13 @@ def current_input(state_directory: str, is_local: bool) -> CommandInput:
         signal.signal(signal.SIGTSTP, lambda *_: None)
     # An attempt is in a session of its own, so in the background nothing would stop it from taking that either.
     return CommandInput(None if _is_in_background() else _STDIN)
+
+
+def whole_input(state_directory: str) -> CommandInput:
+    """Return this process's standard input in a form that outlives it. A terminal gives none."""
+    mode = os.fstat(_STDIN).st_mode
+    has_contents = stat.S_ISREG(mode) or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
+    return _WholePipeInput(state_directory) if has_contents else CommandInput(None)
 
 
 def recorded_input(store: RunStore) -> CommandInput:

@@ -81,6 +81,13 @@ class LineProgress(Observer):
             self.on_message(f"{self._run_name}: {counts}")
 
 
+class NamedProgress(LineProgress):
+    """A LineProgress that starts each line with its run's name, since several runs may share the stream."""
+
+    def on_message(self, message: str) -> None:
+        super().on_message(f"{self._run_name}: {message.removeprefix(f'{self._run_name}: ')}")
+
+
 @contextmanager
 def open_progress(run_name: str, job_count: int, quiet: bool) -> Iterator[Observer]:
     """Yield the observer that suits `--quiet` and standard error, and clear any live view afterwards."""

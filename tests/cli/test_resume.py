@@ -1,0 +1,125 @@
+"""`mulligan resume`, which drives every unfinished run of a state directory."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from mulligan.engine.open_run import OpenRun
+from mulligan.model.jobs import PlanSource
+from support import logged, until, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+def leave_unfinished(project, name, second, *flags):
+    """Start a run whose first job has ended unseen, so that its second waits for a controller."""
+    jobs = {"first": {"run": until(f"{name}.go")}, "second": {"run": second, "needs": "first", "retry": 0}}
+    project.write(f"{name}.yaml", json.dumps({"jobs": jobs}))
+    project("run", f"{name}.yaml", "--once", *flags)
+    project.write(f"{name}.go")
+    project.wait_for_rest()
+
+
+def states(project):
+    return [run["state"] for run in json.loads(project("runs", "--json").stdout)["runs"]]
+
+
+def use_crons_environment(project):
+    project.env = {"PATH": "/usr/bin:/bin", "HOME": project.env["HOME"], "TEST_PROJECT": project.env["TEST_PROJECT"]}
+
+
+def test_runs_go_on_together_and_a_broken_one_stops_no_other(project):
+    leave_unfinished(project, "broken", "true")
+    leave_unfinished(project, "ping", f"touch ping; {until('pong')}")
+    leave_unfinished(project, "pong", f"touch pong; {until('ping')}")
+    project.write("broken.yaml", "jobs: [")
+    done = project("resume", expect=2)
+    assert states(project) == ["running", "succeeded", "succeeded"]
+    assert "broken.yaml:" in done.stderr
+    assert '"broken" is left unfinished. To give it up: mulligan cancel --run broken' in done.stderr
+    assert 'Run "ping" succeeded' in done.stdout
+    project("cancel", "--run", "broken")
+    done = project("resume")
+    assert done.stdout + done.stderr == ""
+
+
+def test_a_run_that_fails_is_reported_even_when_quiet(project):
+    leave_unfinished(project, "good", "true")
+    leave_unfinished(project, "bad", "exit 7")
+    done = project("resume", "--quiet", expect=1)
+    assert 'Run "bad" failed' in done.stdout
+    assert "good" not in done.stdout + done.stderr
+
+
+def test_a_run_with_a_controller_is_left_alone_and_once_is_silent_when_nothing_is_due(project):
+    project.jobs({"a": logged(until("go"))})
+    controller = project.start("run", "jobs.yaml")
+    wait_until(lambda: project.has("ran"))
+    assert "Another controller is driving" in project("resume", expect=3).stderr
+    beside_a_controller = project("resume", "--once")
+    controller.kill()
+    controller.wait()
+    alone = project("resume", "--once")
+    assert [done.stdout + done.stderr for done in (beside_a_controller, alone)] == ["", ""]
+    assert project.lines("ran") == ["a"]
+
+
+def test_a_run_gets_its_paths_and_umask_back_under_cron_but_no_other_value_is_kept(project):
+    project.write("bin/tool", '#!/bin/sh\necho "$SCRATCH $(umask)" > seen')
+    project.env |= {"PATH": f"{project.path}/bin:{project.env['PATH']}", "SCRATCH": "/tmp/scratch"}
+    project.env |= {"PLAIN_NAME": "hunter2", "ENCODED": "/hunter2+Zm9v/YmFy", "API_TOKEN": "/tmp/hunter2"}
+    project.jobs({"a": {"run": until("go")}, "b": {"run": 'test -n "$SCRATCH"; tool', "needs": "a"}})
+    project("run", "jobs.yaml", "--once", umask=0o027)
+    project.write("go")
+    use_crons_environment(project)
+    project("resume")
+    assert project.lines("seen") == ["/tmp/scratch 0027"]
+    files = [path for path in (project.path / ".mulligan").rglob("*") if path.is_file()]
+    assert [path for path in files if b"hunter2" in path.read_bytes()] == []
+
+
+def test_a_variable_that_cron_lacks_is_named_and_nothing_runs_with_a_blank(project):
+    project.env["SAMPLE"] = "a"
+    leave_unfinished(project, "jobs", 'echo "$SAMPLE" > seen')
+    use_crons_environment(project)
+    assert "SAMPLE" in project("resume", "--once", expect=2).stderr
+    assert not project.has("seen")
+
+
+def test_an_open_run_is_driven_from_its_added_jobs(project):
+    for name in "one", "two":
+        source = PlanSource(str(project.path), name=name, accepts_jobs=True)
+        with OpenRun.open(source, str(project.path / ".mulligan")) as run, run.client() as client:
+            client.add_job(name, logged())
+    project("resume")
+    assert sorted(project.lines("ran")) == ["one", "two"]
+    assert states(project) == ["succeeded", "succeeded"]
+
+
+def test_a_run_that_a_later_one_has_replaced_takes_no_new_rows(project):
+    project.write("rows.csv", "id\nold\n")
+    project.jobs({"row": {"each": "rows.csv", "run": f'{until("go")}; echo "$MULLIGAN_RUN $id" >> ran'}})
+    project("run", "jobs.yaml", "--once", "--name", "monday")
+    project.write("go")
+    project.write("rows.csv", "id\nold\nnew\n")
+    project("run", "jobs.yaml", "--name", "tuesday")
+    project("resume")
+    assert sorted(project.lines("ran")) == ["monday old", "tuesday new", "tuesday old"]
+
+
+def test_in_a_batch_job_once_stays_for_the_local_attempts_that_the_jobs_end_would_kill(project):
+    leave_unfinished(project, "jobs", "sleep 0.5")
+    project.env |= {"SLURM_JOB_ID": "7", "ENVIRONMENT": "BATCH"}
+    project("resume", "--once")
+    assert states(project) == ["succeeded"]
+
+
+def test_term_stops_every_runs_local_attempts(project):
+    leave_unfinished(project, "jobs", "touch started; sleep 600")
+    resume = project.start("resume")
+    wait_until(lambda: project.has("started"))
+    os.kill(resume.pid, signal.SIGTERM)
+    assert resume.wait() == -signal.SIGTERM
+    project.wait_for_rest()
