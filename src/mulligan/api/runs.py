@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import convert
+from msgspec.structs import replace
 
 from mulligan.api.logging_observer import LoggingObserver
 from mulligan.api.types import JobResult, RunResult
@@ -21,7 +22,7 @@ from mulligan.ledger.run_store import RunStore
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import PlanSource
 from mulligan.model.text import printable
-from mulligan.spec.nodes import as_written
+from mulligan.spec.nodes import as_written, node_of
 
 _log = logging.getLogger("mulligan")
 
@@ -31,6 +32,7 @@ def run(
     /,
     *,
     name: str | None = None,
+    params: Mapping[str, Any] | None = None,
     slots: int | None = None,
     once: bool = False,
     fresh: bool = False,
@@ -42,7 +44,7 @@ def run(
     """
     if slots is not None and (type(slots) is not int or slots < 1):
         raise InputError(f"slots must be a whole number, 1 or more, but is {slots!r}.")
-    source = _source_of(jobs, name)
+    source = replace(_source_of(jobs, name), params=_params_as_text(params))
     chosen = os.fspath(state) if state else os.environ.get("MULLIGAN_STATE")
     logger = LoggingObserver()
     caller = Caller(observer=logger, signals=_signals_to_handle())
@@ -90,3 +92,11 @@ def _source_of(jobs: object, name: str | None) -> PlanSource:
     document = as_written(jobs, "the jobs")
     written_name = document["name"] if isinstance(document.get("name"), str) else None
     return PlanSource(os.getcwd(), document=json.dumps(document), name=name or written_name)
+
+
+def _params_as_text(params: object) -> dict[str, str]:
+    """Return each param as a jobs file would write it. One that is None is left to its default."""
+    if not isinstance(params, Mapping | None):
+        raise InputError('params must be a mapping, such as {"night": "2027-01-05"}.')
+    given = node_of(params or {}, "params").mapping()
+    return {name: node.text() for name, node in given.items() if node.value is not None}

@@ -74,8 +74,8 @@ mulligan_exec_shell() {
 mulligan_exec_script() {
   [ -f "$1" ] || mulligan_fail "${1##*/}: No such file or directory in the bundle. Is it ignored, or newer?"
   IFS= read -r mulligan_line <"$1" || :
-  case $mulligan_line in '#!'*) exec ${mulligan_line#??} "$1" ;; esac
-  mulligan_exec_shell "$1"
+  case $mulligan_line in '#!'*) exec ${mulligan_line#??} "$@" ;; esac
+  mulligan_exec_shell "$@"
 }
 
 # Prepares the copy, and becomes the command. The overlay uses the machine's own tools, whatever `install` did to PATH.

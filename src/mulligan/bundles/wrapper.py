@@ -176,7 +176,7 @@ def _start_line(command: Command, bundle: Bundle, directory: str) -> str:
     """Return the line that replaces the shell with the command. A script is taken from the copy."""
     if isinstance(command, Script):
         script = path_in_bundle(command.path, bundle, directory) or ""
-        return f'mulligan_exec_script "$MULLIGAN_BUNDLE"/{quote(script)}'
+        return f'mulligan_exec_script "$MULLIGAN_BUNDLE"/{join([script, *command.arguments])}'
     if isinstance(command, str):
         return f"mulligan_exec_shell -c -- {quote(command)}"
     return f"exec {join(command)}"

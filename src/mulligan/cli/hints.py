@@ -9,7 +9,7 @@ from mulligan.ledger.records import source_of
 from mulligan.ledger.run_store import RunStore
 from mulligan.model.jobs import PlanSource
 from mulligan.model.resources import DIMENSIONS, format_amount, format_duration
-from mulligan.model.text import printable
+from mulligan.model.text import printable, secret_values
 
 
 class Hints:
@@ -30,7 +30,8 @@ class Hints:
         """Return the command line that continues this run."""
         source = source_of(self._store.run(), self._ledger.directory)
         # Jobs from Python have no file to name, and the others would be run a second time once they had ended.
-        if source.document is not None or _starts_a_new_run_each_time(source):
+        # A secret among the params must not be printed.
+        if source.document is not None or secret_values(source.params) or _starts_a_new_run_each_time(source):
             return self.command("retry")
         # A table's command depends on where it is run from, and a jobs file does not.
         needs_cd = source.file is None and source.directory != os.getcwd()
@@ -57,7 +58,7 @@ class Hints:
         source = source_of(store.run(), store.state_directory)
         if source.is_single_command and not self._ledger.runs(str(store.id)):
             return ["--run", str(store.id)]  # Given `id:N`, `retry` would accept any environment.
-        if _starts_a_new_run_each_time(source) or choose_run(self._ledger, store.name).id != store.id:
+        if source.params or _starts_a_new_run_each_time(source) or choose_run(self._ledger, store.name).id != store.id:
             return ["--run", f"id:{store.id}"]
         has_other_names = any(run.name != store.name for run in self._ledger.runs())
         return ["--run", store.name] if has_other_names else []
@@ -84,6 +85,8 @@ def flags_of(source: PlanSource) -> list[str]:
     for flag, value in values.items():
         if value is not None:
             words += [f"--{flag}", str(value)]
+    for name, text in source.params.items():
+        words += ["--param", f"{name}={text}"]
     for flag, dsub_value in source.dsub:
         tasks_file = source.table if flag == "tasks" else None
         words += filter(None, [f"--{flag}", tasks_file, dsub_value])

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
 from mulligan.cli.terminal import join_names, say
+from mulligan.ledger.documents import describe_values
 from mulligan.ledger.ledger import STATE_DIRECTORY, Ledger
 from mulligan.ledger.records import JobRecord, RunRecord, path_of, source_of
 from mulligan.ledger.run_store import RunStore
@@ -99,8 +100,8 @@ def choose_run_to_retry(ledger: Ledger, run_name: str | None, patterns: Sequence
     """
     runs = _matching_runs(ledger, run_name)
     latest = _latest(runs)
-    # Of the runs that have one name, the last has replaced the others.
-    current = {run.name: run for run in sorted(runs, key=_recency)}.values()
+    # Of the runs that have one name and the same params, the last has replaced the others.
+    current = {_title(run): run for run in sorted(runs, key=_recency)}.values()
     pipelines = [run for run in current if not run.source.is_single_command]
     if not pipelines:
         return latest
@@ -119,12 +120,17 @@ def choose_run_to_retry(ledger: Ledger, run_name: str | None, patterns: Sequence
 
 
 def _refuse_if_others_gave_up(ledger: Ledger, latest: RunRecord, pipelines: Sequence[RunRecord]) -> None:
-    """Ask for `--run` if another pipeline has jobs to retry. Earlier runs of the same file do not count."""
-    others = _with_jobs_to_retry(ledger, [run for run in pipelines if run.identity != latest.identity])
+    """Ask for `--run` if another pipeline has jobs to retry. Earlier runs of the same file and params do not count."""
+    others = _with_jobs_to_retry(ledger, [run for run in pipelines if _work(run) != _work(latest)])
     if others:
         raise InputError(
             f'The latest run, "{latest.name}", succeeded. To retry {_list_runs(others)}, say so with --run.'
         )
+
+
+def _work(run: RunRecord) -> tuple[object, ...]:
+    """Return what is equal for runs that replace each other, whatever their names."""
+    return run.identity, run.source.params, run.source.arguments
 
 
 def _with_jobs_to_retry(ledger: Ledger, runs: Sequence[RunRecord]) -> list[RunRecord]:
@@ -153,7 +159,7 @@ def require_nearby(ledger: Ledger, runs: Sequence[RunRecord], verb: str, state: 
 
 
 def _matching_runs(ledger: Ledger, run_name: str | None) -> list[RunRecord]:
-    """Return the runs that have this name, or else this id, or else this jobs file. Finding none is an error."""
+    """Return the runs that have this name, or else this id, jobs file or `PARAM=VALUE`. Finding none is an error."""
     runs = ledger.runs()
     if not runs:
         raise InputError(f"There are no runs in {ledger.directory}. Start one with `mulligan run`.")
@@ -164,6 +170,7 @@ def _matching_runs(ledger: Ledger, run_name: str | None) -> list[RunRecord]:
         [run for run in runs if run.name == run_name]
         or [run for run in runs if str(run.id) == run_name.removeprefix("id:")]
         or [run for run in runs if path_of(source_of(run, ledger.directory)) == path]
+        or [run for run in runs if run_name in map("=".join, run.source.params.items())]
     )
     if not matching:
         hint = did_you_mean(run_name, (run.name for run in runs)) or " `mulligan runs` lists them."
@@ -181,7 +188,11 @@ def _recency(run: RunRecord) -> tuple[float, int]:
 
 
 def _list_runs(runs: Sequence[RunRecord]) -> str:
-    return join_names([f"{run.name} (id:{run.id})" for run in runs], _MAX_RUNS_NAMED)
+    return join_names([f"{_title(run)} (id:{run.id})" for run in runs], _MAX_RUNS_NAMED)
+
+
+def _title(run: RunRecord) -> str:
+    return run.name + describe_values(run.source.params, run.source.arguments)
 
 
 def select_jobs(store: RunStore, patterns: Sequence[str]) -> list[JobRecord]:

@@ -12,11 +12,12 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import click
+from msgspec.structs import replace
 
 from mulligan.model.errors import InputError, MulliganError
 from mulligan.model.jobs import PlanSource
 from mulligan.model.resources import Resources, parse_duration, parse_size
-from mulligan.model.text import printable
+from mulligan.model.text import printable, quoted
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -170,6 +171,17 @@ def _completions(names: Iterable[str], typed: str) -> list[str]:
     return list(islice((name for name in matching if shlex.quote(name) == name), _MAX_COMPLETIONS))
 
 
+def _read_params(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    params: dict[str, str] = {}
+    for pair in pairs:
+        name, equals_sign, value = pair.partition("=")
+        if not (name and equals_sign):
+            raise click.BadParameter(f"write it as NAME=VALUE, and not as {quoted(pair)}.")
+        if params.setdefault(name, value) != value:
+            raise click.BadParameter(f"{quoted(name)} is given two values. For each of several, start a run.")
+    return params
+
+
 def _combine(*options: Callable[[Any], Any]) -> Callable[[_Function], _Function]:
     """Return one decorator that adds all of these options, in this order."""
 
@@ -193,7 +205,7 @@ which_run = _combine(
         "run_name",
         metavar="RUN",
         shell_complete=complete_run_names,
-        help="A run's name, jobs file or id. Default: the latest.",
+        help="A run's name, jobs file, id or PARAM=VALUE. Default: the latest.",
     ),
     state,
 )
@@ -216,11 +228,25 @@ controller = _combine(
 )
 # What to run. `source_from` turns their values into a PlanSource.
 plan_source = _combine(
-    click.argument("file", required=False, metavar="[JOBS.yaml | -- COMMAND [ARG]...]", nargs=-1, type=click.Path()),
+    click.argument(
+        "file",
+        required=False,
+        metavar="[JOBS.yaml | SCRIPT [ARG]... | -- COMMAND [ARG]...]",
+        nargs=-1,
+        type=click.Path(),
+    ),
     click.option("--each", "table", metavar="TABLE", help="Run the command once for each row; {column} is its value."),
     click.option("--key", metavar="COLUMN", help="The column that names the rows. Default: the first."),
     click.option("--allow-empty", is_flag=True, help="Succeed even if a table has no rows."),
     click.option("--name", metavar="NAME", help="The run's name. Put the date in it for recurring work."),
+    click.option(
+        "--param",
+        "params",
+        metavar="NAME=VALUE",
+        multiple=True,
+        callback=_read_params,
+        help="A value that every job gets, as it would a column. May be repeated.",
+    ),
     click.option("--retries", type=BoundedInt(0), help="At most N retries, for any cause."),
     click.option("--delay", type=DURATION, help="Wait this long before each retry, like 5s."),
     click.option("--cpus", type=BoundedInt(1), help="CPUs for each job."),
@@ -274,8 +300,16 @@ class PlanCommand(click.Command):
 
 def source_from(file: tuple[str, ...], **flags: Any) -> PlanSource:
     """Check the values of the `plan_source` options, and return the source that they describe."""
+    # Commands that only read the ledger never load the readers.
+    from mulligan.spec.jobs_file import is_sbatch_source, with_array
+
     context = click.get_current_context()
     command = context.meta.get(_COMMAND_KEY, ())
+    arguments: tuple[str, ...] = ()
+    if file and (file[1:] or command) and is_sbatch_source(PlanSource(os.getcwd(), file[0])):
+        arguments = (*file[1:], *command)
+        file = file[:1]
+        command = ()
     if flags["memory"] == _AUTO:
         flags |= {"memory": None, "has_auto_memory": True}
     resources = Resources(**{flag: flags.pop(flag) for flag in _RESOURCE_FLAGS})
@@ -286,13 +320,12 @@ def source_from(file: tuple[str, ...], **flags: Any) -> PlanSource:
     name = flags["name"]
     if name is not None and (not name.strip() or printable(name) != name):
         raise InputError("--name must be printable text, and not empty.")
-    for word in command:
+    for word in *command, *arguments:
         if _PROCESS_SUBSTITUTION.search(word):
             raise InputError(f"{word} can be read only once, and only here. Use a file or a pipe in place of <(...).")
-    from mulligan.spec.jobs_file import with_array  # Commands that only read the ledger never load the readers.
-
     path = file[0] if file else None
-    return with_array(PlanSource(os.getcwd(), path, command=command, resources=resources, dsub=dsub_flags, **flags))
+    source = PlanSource(os.getcwd(), path, command=command, resources=resources, dsub=dsub_flags, **flags)
+    return with_array(replace(source, arguments=arguments))
 
 
 def _require_one_file_or_command(

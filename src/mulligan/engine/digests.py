@@ -19,7 +19,7 @@ def digest(*parts: object) -> int:
 
 
 def command_digest(job: Job) -> int:
-    """Digest what a job runs: its command, variables, directory, image, staged files and row."""
+    """Digest what a job runs: its command, variables, directory, image, staged files, params and row."""
     return _row_digest(_spec_digest(job.spec), job)
 
 
@@ -46,11 +46,11 @@ class CommandDigests:
 
 
 def _spec_digest(spec: JobSpec) -> int:
-    command = [spec.command.digest] if isinstance(spec.command, Script) else spec.command
+    command = [spec.command.digest, *spec.command.arguments] if isinstance(spec.command, Script) else spec.command
     files = [(each.variable, each.url, each.is_recursive) for each in spec.staging.inputs + spec.staging.outputs]
     # Without a command, it is a backend's settings that say what runs.
     what_runs = command or json.dumps(spec.settings, sort_keys=True, default=repr)
-    return digest(what_runs, sorted(spec.env.items()), spec.workdir, spec.image, files)
+    return digest(what_runs, sorted(spec.env.items()), spec.workdir, spec.image, files, *spec.params.items())
 
 
 def _row_digest(spec_digest: int, job: Job) -> int:

@@ -115,6 +115,7 @@ def _publisher(run: LiveRun, job: Job) -> str:
         origin = (os.path.normpath(source.table), replace(source, dsub=tuple(flags)).work)
     else:  # Nothing ties a single command or a Python mapping to an earlier run's.
         origin = (record.created,)
+    origin += (*source.params.items(), *source.arguments)  # Other values make other work.
     row = job.values if _TASK_NUMBER in job.spec.columns else ()  # A new run gives a task's number to other contents.
     return f"{digest(os.path.realpath(run.plan.directory), origin, job.name, row) % _PUBLISHER_RANGE:016x}"
 
@@ -221,9 +222,10 @@ def job_hook_launch(run: LiveRun, node: JobNode, attempt: AttemptRecord | None, 
 def notify_launch(run: LiveRun, hook: Hook, handle: Handle, message_file: str) -> Launch:
     """Build the launch of the run's `notify`, which reads its message from a file on standard input."""
     name = run.store.name
+    params = run.plan.params
     directory = run.plan.directory
-    command = _filled_command(hook.command, {"mulligan.run": name}, directory)
-    return Launch(handle, "notify", command, directory, {"MULLIGAN_RUN": name}, stdin_file=message_file)
+    command = _filled_command(hook.command, {**params, "mulligan.run": name}, directory)
+    return Launch(handle, "notify", command, directory, {**params, "MULLIGAN_RUN": name}, stdin_file=message_file)
 
 
 def _facts(run: LiveRun, node: JobNode, attempt: AttemptRecord | None, last_cause: Cause | None) -> _AttemptFacts:
@@ -249,7 +251,7 @@ def _filled_command(command: Command, values: Mapping[str, str], directory: str)
     Text is for a shell, and is never filled in, so that no value is read as code.
     """
     if isinstance(command, Script):
-        return _script_command(os.path.join(directory, os.path.expanduser(command.path)))
+        return *_script_command(os.path.join(directory, os.path.expanduser(command.path))), *command.arguments
     return command if isinstance(command, str) else tuple(fill(argument, values) for argument in command)
 
 

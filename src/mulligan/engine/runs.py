@@ -38,23 +38,23 @@ def identity_of(source: PlanSource, state_directory: str) -> str:
     return f"{'file' if source.file else 'table'} {digest(os.path.relpath(path, state_directory), command):x}"
 
 
-def find_run(ledger: Ledger, source: PlanSource, name: str) -> RunRecord | None:
-    """Return the latest run of this jobs file, or of this table and command."""
-    return next(iter(_runs_of(ledger, source, name)), None)
+def find_run(ledger: Ledger, source: PlanSource, plan: Plan) -> RunRecord | None:
+    """Return the latest run of this jobs file, or of this table and command, with these params."""
+    return next(iter(_runs_of(ledger, source, plan)), None)
 
 
 def run_to_continue(ledger: Ledger, source: PlanSource, plan: Plan, once: bool, fresh: bool) -> RunRecord | None:
     """Return the run that this call continues, or that it replaces if `fresh`.
 
-    An sbatch script has a run for each directory and each set of values that it is submitted with. Only `--once` or
-    `--name` continues one that has finished.
+    An sbatch script has a run for each directory and each set of arguments and variables that it is submitted with.
+    Only `--once` or `--name` continues one that has finished.
     """
     if not is_sbatch_source(source):
-        return find_run(ledger, source, plan.name)
+        return find_run(ledger, source, plan)
     variables = Variables(plan)
     here = os.path.realpath(source.directory)
     with_forgotten_variable = None
-    for run in _runs_of(ledger, source, plan.name):
+    for run in _runs_of(ledger, source, plan):
         is_open = once or source.name or run.state is RunState.RUNNING
         if is_open and os.path.realpath(source_of(run, ledger.directory).directory) == here:
             difference = variables.compared_with(run.variables)
@@ -70,6 +70,7 @@ def orphans(ledger: Ledger, source: PlanSource, name: str) -> list[RunStore]:
     """Return the runs of a single command whose controller left before it had passed on the result."""
     unsettled = ledger.unsettled_runs(identity_of(source, ledger.directory))
     candidates = (run for run in unsettled if run.name == name and not run.cancelled)
+    candidates = (run for run in candidates if run.source.params == source.params)
     return [ledger.store_of(run) for run in candidates if not is_driven(ledger.store_of(run), run)]
 
 
@@ -87,12 +88,13 @@ def unfinished_before(ledger: Ledger, latest: RunStore) -> Iterator[RunStore]:
 
 
 def has_been_replaced(ledger: Ledger, store: RunStore) -> bool:
-    """Return whether a later run of the same jobs file or table has begun since this one was last asked for."""
+    """Return whether a run of the same file or table, with the same params, has begun since this was last run."""
     run = store.run()
     source = source_of(run, ledger.directory)
     if source.accepts_jobs or not path_of(source) or is_sbatch_source(source):
         return False
-    return any(later.identity == run.identity and later.created > run.driven for later in ledger.runs())
+    later = (other for other in ledger.runs() if other.identity == run.identity and other.created > run.driven)
+    return any(other.source.params == source.params for other in later)
 
 
 def is_another_submission(store: RunStore, plan: Plan) -> bool:
@@ -103,12 +105,26 @@ def is_another_submission(store: RunStore, plan: Plan) -> bool:
     )
 
 
-def _runs_of(ledger: Ledger, source: PlanSource, name: str) -> list[RunRecord]:
-    """Return the runs of a source, newest first. If it has none, those of a jobs file that was renamed to it count."""
+def _runs_of(ledger: Ledger, source: PlanSource, plan: Plan) -> list[RunRecord]:
+    """Return the runs of a source with this plan's name and params, newest first.
+
+    If it has none, those of a jobs file that was renamed to it count.
+    """
     identity = identity_of(source, ledger.directory)
-    named = ledger.runs(name)[::-1]
+    wanted = replace(source, params=plan.params)
+    named = [run for run in reversed(ledger.runs(plan.name)) if _has_the_same_values(run.source, wanted)]
     same = [run for run in named if run.identity == identity]
     return same or [run for run in named if source.file and _was_renamed(source_of(run, ledger.directory), source)]
+
+
+def _has_the_same_values(old: PlanSource, new: PlanSource) -> bool:
+    """Return whether two sources have the same arguments and params.
+
+    To declare another param in a jobs file, or one fewer, is an edit of that file, and makes no other run.
+    """
+    is_declared = new.document is not None or (new.file is not None and not is_sbatch_source(new))
+    names = old.params.keys() & new.params.keys() if is_declared else old.params.keys() | new.params.keys()
+    return old.arguments == new.arguments and all(old.params.get(name) == new.params.get(name) for name in names)
 
 
 def _was_renamed(old: PlanSource, new: PlanSource) -> bool:
@@ -265,7 +281,11 @@ def _new_record(ledger: Ledger, source: PlanSource, plan: Plan, slots: int | Non
 
 
 def _stored_form(source: PlanSource, plan: Plan, state_directory: str) -> PlanSource:
-    """Return a source with its directory relative to the state directory, so that the two can be moved together."""
+    """Return a source with its directory relative to the state directory, so that the two can be moved together.
+
+    It has the values of all its params, so that the run keeps them if their defaults are edited.
+    """
+    source = replace(source, params=plan.params)
     if source.file:  # Only the plan's own directory matters, not where mulligan was started.
         folder, name = os.path.split(os.path.join(source.directory, source.file))
         directory = os.path.realpath(plan.directory)

@@ -107,7 +107,7 @@ class Variables:
         named = self._named_in(spec.command, spec).union(*(self._named_in(line, spec) for line in _setup_lines(spec)))
         if not (named or in_hooks):
             return
-        given = {*spec.env, *spec.columns, *spec.spellings, *spec.staging.variables("")}
+        given = {*spec.env, *spec.columns, *spec.spellings, *spec.params, *spec.staging.variables("")}
         self.of_hooks |= in_hooks - given
         if any(_inherits_environment(spec, step.pool) for step in spec.ladder):
             self._by_spec[spec.name] = named - given

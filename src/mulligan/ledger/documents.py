@@ -4,9 +4,10 @@ Fields may be added, but never changed.
 """
 
 import re
+import shlex
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -19,9 +20,11 @@ from mulligan.model.evidence import Cause
 from mulligan.model.growth import describe_growth
 from mulligan.model.resources import format_resources
 from mulligan.model.states import LIVE, JobState
+from mulligan.model.text import clipped, mask, mask_document
 
 _MAX_REASONS = 20
 _MAX_ROWS_NAMED = 3
+_MAX_VALUES_LENGTH = 80
 _TOO_LARGE = "Ask for less, or add a step that has more."
 _NUMBERS = re.compile(r"[0-9][0-9_]*")
 
@@ -73,6 +76,13 @@ def describe_counts(counts: Counter[JobState]) -> str:
     return ", ".join(f"{counts[state]:,} {state}" for state in order if counts[state]) or "no jobs"
 
 
+def describe_values(params: Mapping[str, str], arguments: Sequence[str] = ()) -> str:
+    """Return what tells a run from others of its name, such as " (night=7)", with secrets masked. It may be empty."""
+    words = [f"{name}={shlex.quote(value)}" for name, value in mask_document(params).items()]
+    words += [mask(shlex.join(arguments), params)] if arguments else []
+    return f" ({clipped(', '.join(words), _MAX_VALUES_LENGTH)})" if words else ""
+
+
 def size_to_ask_for(job: JobRecord, attempts: list[AttemptRecord]) -> str | None:
     """Return the larger resources that a job succeeded with."""
     if job.state is not JobState.SUCCEEDED or not attempts:
@@ -114,6 +124,7 @@ def run_document(store: RunStore) -> dict[str, Any]:
         "run": run.name,
         "state": run.state,
         "id": run.id,
+        "params": mask_document(run.source.params),
         "started": timestamp(run.created),
         "ended": timestamp(run.ended),
         "counts": {state.value: count for state, count in count_states(store).items()},

@@ -8,6 +8,10 @@ from msgspec.structs import replace
 from mulligan.ledger.database import Database
 from mulligan.ledger.records import KEPT_FILES, OUTPUTS, KeptKind, KeptRecord, OutputRecord
 
+_WORK = "name, identity, json_extract(source, '$.params', '$.arguments')"
+# The ids of the earlier runs that the run ?1 replaces. With other params or arguments, a run is other work.
+PREDECESSORS = f"SELECT id FROM runs WHERE id < ?1 AND ({_WORK}) = (SELECT {_WORK} FROM runs WHERE id = ?1)"
+
 
 class FileRecords:
     """FileRecords reads and writes one run's manifests, outputs and kept files.
@@ -33,10 +37,9 @@ class FileRecords:
         return self._outputs("outputs WHERE run_id = ? AND job_id = ?", self._run_id, job_id)
 
     def outputs_of_predecessors(self) -> list[OutputRecord]:
-        """Return what still stands of the work of the earlier runs that have this one's name and source."""
-        ours = "SELECT name, identity FROM runs WHERE id = ?1"
-        earlier = f"SELECT id FROM runs WHERE id < ?1 AND (name, identity) = ({ours})"
-        return self._outputs(f"outputs WHERE run_id IN ({earlier}) AND NOT overwritten AND claim IS NULL", self._run_id)
+        """Return what still stands of the work of the earlier runs that have this one's name, source and params."""
+        standing = f"outputs WHERE run_id IN ({PREDECESSORS}) AND NOT overwritten AND claim IS NULL"
+        return self._outputs(standing, self._run_id)
 
     def overwritten_outputs(self) -> list[OutputRecord]:
         """Return this run's outputs that another job has since written."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from mulligan.ledger.database import Database
 from mulligan.ledger.earlier_runs import EarlierRuns
-from mulligan.ledger.files import FileRecords
+from mulligan.ledger.files import PREDECESSORS, FileRecords
 from mulligan.ledger.layout import Layout
 from mulligan.ledger.records import (
     ATTEMPTS,
@@ -70,9 +70,8 @@ class RunStore:
         return RunStore(self._database, self.state_directory, RUNS.record(rows[0])) if rows else None
 
     def predecessor(self) -> "RunStore | None":
-        """Return the last run before this one with the same name and source."""
-        sql = "SELECT max(id) FROM runs WHERE name = ? AND identity = ? AND id < ?"
-        number = self._database.value(sql, self.name, self.run().identity, self.id)
+        """Return the last run before this one with the same name, source and params."""
+        number = self._database.value(f"SELECT max(id) FROM ({PREDECESSORS})", self.id)
         return self.other(number) if number else None
 
     def save_run(self, run: RunRecord) -> None:

@@ -25,6 +25,7 @@ class Script(Struct, frozen=True):
 
     path: str  # As written, relative to the plan's directory.
     digest: str  # Of its contents, so that editing the file counts as editing the command.
+    arguments: tuple[str, ...] = ()  # They are not templates.
 
 
 # Text runs under a shell, exactly as written. A tuple runs without one, and its items are templates.
@@ -83,6 +84,7 @@ class JobSpec(Struct, frozen=True):
     rules: tuple[Rule, ...] = ()
     columns: tuple[str, ...] = ()  # The variable names of a table's columns. Empty unless this is a table.
     spellings: Mapping[str, str] = {}  # Each other name for a column, with that column.
+    params: Mapping[str, str] = {}  # The run's. Each works as a column does.
     env: Mapping[str, str] = {}  # The values are templates, as are the next three fields.
     workdir: str = "."  # Relative to the plan's directory.
     outputs: tuple[str, ...] = ()  # Relative to the plan's directory.
@@ -102,8 +104,8 @@ class JobSpec(Struct, frozen=True):
     reruns: bool = True  # The job runs again when it is stale.
 
     def variables(self, values: tuple[str, ...]) -> dict[str, str]:
-        """Return a row's values by variable name, under every spelling of each column."""
-        row = dict(zip(self.columns, values, strict=True))
+        """Return a row's values by variable name, under every spelling of each column, and the run's params."""
+        row = dict(zip(self.columns, values, strict=True), **self.params)
         return row | {spelling: row[column] for spelling, column in self.spellings.items()}
 
 
@@ -136,7 +138,7 @@ class Job(Struct, frozen=True, gc=False):
 
     @property
     def variables(self) -> dict[str, str]:
-        """The job's values, under every spelling of each column."""
+        """The job's values, under every spelling of each column, and the run's params."""
         return self.spec.variables(self.values)
 
     @property
@@ -195,6 +197,7 @@ class Plan(Struct, frozen=True):
     pools: Mapping[str, Pool]
     jobs: Sequence[Job]  # In the order written.
     tables: frozenset[str] = frozenset()  # The names of the tables, including those without rows.
+    params: Mapping[str, str] = {}  # In the order of their names, with the defaults applied.
     notify: Hook | None = None
     warnings: tuple[str, ...] = ()
     deadline: Deadline | None = None
@@ -219,6 +222,8 @@ class PlanSource(Struct, frozen=True, omit_defaults=True):
     command: tuple[str, ...] = ()
     name: str | None = None
     document: str | None = None  # What a jobs file would hold, as JSON.
+    params: Mapping[str, str] = {}  # Those that were given. A run stores all of its own, so no new default changes it.
+    arguments: tuple[str, ...] = ()  # For a `file` that is an sbatch script.
     # Flags, which apply to every job and win over the file.
     resources: Resources = NO_RESOURCES
     has_auto_memory: bool = False  # `--memory auto`: what each job asks for is only a starting point.

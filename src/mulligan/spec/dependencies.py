@@ -130,7 +130,9 @@ class DependencyGraph:
     def _error_at(self, job: Job, dependency: str, message: str) -> InputError:
         """Return an error at the line on which the job names that dependency."""
         lines = self._lines[job.absence.table if job.absence else job.spec.name]
-        matching = (line for written, line in lines.dependencies if dependency in (written, fill(written, job.row)))
+        matching = (
+            line for written, line in lines.dependencies if dependency in (written, fill(written, job.variables))
+        )
         return input_error(message, self._file, next(matching, lines.item))
 
     def _missing_error(self, job: Job, name: str) -> InputError:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from mulligan.model.commands import fill, is_shell_script, placeholders, programs_in
 from mulligan.model.errors import input_error
-from mulligan.model.jobs import Bundle, Job, JobSpec, PlanSource
+from mulligan.model.jobs import Bundle, Command, Job, JobSpec, PlanSource, Script
 from mulligan.model.pools import Ladder
 from mulligan.model.resources import Resources
 from mulligan.model.text import listed, public_name, quoted
@@ -38,7 +38,7 @@ class JobReader:
     def __init__(self, source: PlanSource, jobs_file: JobsFile, pools: Pools) -> None:
         self._jobs_file = jobs_file
         # What is special about dsub's flags applies only to the source's own job.
-        self._source = replace(source, dsub=(), accepts_jobs=True)
+        self._source = replace(source, dsub=(), arguments=(), accepts_jobs=True)
         self._builder = JobBuilder(self._source, jobs_file, pools)
 
     def read(
@@ -75,6 +75,7 @@ class JobBuilder:
     def __init__(self, source: PlanSource, jobs_file: JobsFile, pools: Pools) -> None:
         self._source = source
         self._folder = jobs_file.folder
+        self._params = jobs_file.params
         self._pools = pools
         self._is_dsub_command = dsub.has_own_command(source)
         defaults = _read_defaults(jobs_file, pools)
@@ -101,6 +102,8 @@ class JobBuilder:
         spec = replace(
             written,
             name=node.key,
+            command=self._with_arguments(written.command, ladder),
+            params=self._params,
             ladder=ladder,
             retry=retry,
             image=image,
@@ -116,7 +119,7 @@ class JobBuilder:
 
     def texts_to_check(self, settings: JobSettings) -> list[JobText]:
         """Return the text in which to look for mistakes. What would run as it stands elsewhere is never refused."""
-        if self._source.is_single_command:
+        if self._source.is_single_command and not self._params:
             return []
         texts = job_texts(settings.written)
         return [text for text in texts if not (self._is_dsub_command and text.role is TextRole.SHELL)]
@@ -134,7 +137,7 @@ class JobBuilder:
         texts = self.texts_to_check(settings)
         flags = self._source.resources
         file_variables = spec.staging.variables("") if spec.staging else ()
-        ReferenceChecker(texts, table.columns if table else {}, spec.env, warnings, file_variables).check()
+        ReferenceChecker(texts, table.columns if table else {}, spec.params, spec.env, warnings, file_variables).check()
         warnings += likely_mistakes(settings, texts, flags)
         jobs = _row_jobs(node, spec, settings, flags, table) if table else _single_job(node, spec, settings, flags)
         if spec.staging or spec.outputs:
@@ -150,6 +153,15 @@ class JobBuilder:
             advice = f'Give it a "pool" or a "ladder" of: {listed(self._pools.by_name)}.'
             raise node.error(f"job {quoted(node.key)} must say where it runs. {advice}")
         return ladder
+
+    def _with_arguments(self, command: Command, ladder: Ladder) -> Command:
+        """Give an sbatch script the arguments that followed it on the command line."""
+        if not (self._source.arguments and isinstance(command, Script)):
+            return command
+        for backend in (step.pool.backend for step in ladder):
+            if not self._pools.backends[backend].shares_a_disk:
+                raise input_error(f"the {backend} backend cannot give a script arguments. Use --param NAME=VALUE.")
+        return replace(command, arguments=self._source.arguments)
 
     def _require_watched_attempts(self, settings: JobSettings, ladder: Ladder) -> None:
         for key, ability in _WATCHED_KEYS.items():
@@ -192,7 +204,13 @@ def _check_name(name: str, noun: str, node: YamlNode) -> None:
 
 
 def _single_job(node: YamlNode, spec: JobSpec, settings: JobSettings, flags: Resources) -> Iterator[Job]:
-    yield Job(spec.name, spec, _fixed_size(node, spec, settings, flags), (), settings.needs, settings.after_any)
+    """Yield a job that has no table, with any params filled in its sizes and dependencies."""
+    if not spec.params:
+        yield Job(spec.name, spec, _fixed_size(node, spec, settings, flags), (), settings.needs, settings.after_any)
+        return
+    size = _RowSizes(spec, settings, flags, node.file).for_row(spec.name, spec.params, node.line)
+    needs = _RowDependencies(settings.needs).for_row(spec.params)
+    yield Job(spec.name, spec, size, (), needs, _RowDependencies(settings.after_any).for_row(spec.params))
 
 
 def _row_jobs(node: YamlNode, spec: JobSpec, settings: JobSettings, flags: Resources, table: Table) -> Iterator[Job]:

@@ -29,7 +29,7 @@ from mulligan.model.settings import (
     named_values_schema,
 )
 from mulligan.model.text import printable, quoted
-from mulligan.spec import dsub, limits, sbatch
+from mulligan.spec import dsub, limits, params, sbatch
 from mulligan.spec.directives import DirectiveRewriter, find_script_call
 from mulligan.spec.files import Folder, decode
 from mulligan.spec.job_keys import HOOK_SCHEMA, JOB_KEYS, read_hook, read_learn
@@ -68,6 +68,11 @@ TOP_KEYS = {
     "pools": Key(
         "[Places to run](#pools-and-ladders), by name. Without this key there is one pool, `local`.", YamlNode.mapping
     ),
+    "params": Key(
+        "[Values for the whole run](#params), by name, each with its default if it has one.",
+        params.read_declared,
+        params.PARAMS_SCHEMA,
+    ),
     "name": Key("The run's name. The default is the file's name without its extension.", YamlNode.nonblank_text),
     "notify": Key(
         "A [hook](#hooks) that gets JSON on its standard input when a job gives up, and when the run ends.",
@@ -94,6 +99,7 @@ class JobsFile(Struct, frozen=True):
 
     folder: Folder  # Where its relative paths start.
     keys: dict[str, YamlNode]  # Its top-level keys that are not null. It always has `name`.
+    params: Mapping[str, str] = {}
 
     @property
     def jobs(self) -> dict[str, YamlNode]:
@@ -114,11 +120,15 @@ def read_source(source: PlanSource, warnings: list[str]) -> JobsFile:
     else:
         text = _read_text(source.file, folder)
         if sbatch.is_script(source.file, text):
-            return JobsFile(folder, sbatch.as_jobs_file(source.file, text))
+            return JobsFile(folder, sbatch.as_jobs_file(source.file, text), params.resolve(None, source.params))
         path = os.path.abspath(os.path.join(source.directory, source.file))
         folder = Folder(os.path.dirname(path), os.path.dirname(source.file))
         keys = _keys_of_file(source.file, text, source.accepts_jobs)
-    return JobsFile(folder, DirectiveRewriter(keys, source, folder).rewrite_file())
+    declared = None
+    if source.file is not None or source.document is not None:
+        declared = params.read_declared(keys["params"]) if "params" in keys else {}
+    values = params.resolve(declared, source.params)
+    return JobsFile(folder, DirectiveRewriter(keys, source, folder).rewrite_file(), values)
 
 
 def is_sbatch_source(source: PlanSource) -> bool:

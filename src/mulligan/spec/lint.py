@@ -108,15 +108,17 @@ class ReferenceChecker:
         self,
         texts: Sequence[JobText],
         columns: Mapping[str, str],
+        params: Collection[str],
         env: Mapping[str, str],
         warnings: list[str],
         file_variables: Collection[str] = (),
     ) -> None:
         self._texts = texts
         self._uses_no_column = bool(columns) and expected_columns(texts).isdisjoint(map(variable_name, columns))
-        self._columns = columns
-        self._known = columns.keys() | column_spellings(columns) | set(file_variables)
-        self._file_variables = set(file_variables) - columns.keys()
+        self._columns = {**columns, **{name: name for name in params}}  # A param is checked as a column is.
+        self._noun = " or ".join(noun for noun, names in (("column", columns), ("param", params)) if names)
+        self._known = self._columns.keys() | column_spellings(columns) | set(file_variables)
+        self._file_variables = set(file_variables) - self._columns.keys()
         self._env = env
         self._warnings = warnings
 
@@ -177,9 +179,9 @@ class ReferenceChecker:
         elif must_be_known and not self._columns:
             raise node.error(f'{{{name}}} would be a column, but this job has no table. Add "each", or remove it.')
         elif must_be_known or (text.role is TextRole.ARGUMENT and self._is_meant_as_column(name)):
-            raise node.error(f"{{{name}}} is not a column.{self._column_advice(name)}")
+            raise node.error(f"{{{name}}} is not a {self._noun}.{self._column_advice(name)}")
         elif text.role is TextRole.ARGUMENT and self._columns:
-            self._warn(text, f"{{{name}}} is not a column, so it stays as it is.{self._column_advice(name)}")
+            self._warn(text, f"{{{name}}} is not a {self._noun}, so it stays as it is.{self._column_advice(name)}")
 
     def _check_variable(self, text: JobText, name: str) -> None:
         """Check a `$name` that the text does not set itself."""
@@ -191,9 +193,10 @@ class ReferenceChecker:
             return
         column = variable_name(name)
         if column in self._columns:
-            raise text.node.error(f'${name} is not set: the column {quoted(self._columns[column])} is "${column}".')
+            header = quoted(self._columns[column])
+            raise text.node.error(f'${name} is not set: the {self._noun} {header} is "${column}".')
         if not name.isupper() and name != "_":
-            self._warn(text, f"${name} is not a column, and may be empty.{self._column_advice(name)}")
+            self._warn(text, f"${name} is not a {self._noun}, and may be empty.{self._column_advice(name)}")
 
     def _is_meant_as_column(self, name: str) -> bool:
         """Return True if the name is spelled nearly like a column, or if the job would otherwise ignore its table."""
@@ -205,7 +208,8 @@ class ReferenceChecker:
 
     def _column_advice(self, name: str) -> str:
         hint = _HEADER_ADVICE if self._uses_no_column else ""
-        return did_you_mean(name, self._columns) or f" The columns are: {listed(self._columns)}.{hint}"
+        nouns = f"{self._noun.replace(' or ', 's and ')}s"
+        return did_you_mean(name, self._columns) or f" The {nouns} are: {listed(self._columns)}.{hint}"
 
     def _warn(self, text: JobText, message: str) -> None:
         self._warnings.append(text.node.warning(message))

@@ -5,11 +5,12 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from mulligan.model.commands import placeholders
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import Absence, Hook, Job, JobSpec, Plan, PlanSource, Rows, Script, TableSource
 from mulligan.model.pools import BackendCapabilities
-from mulligan.model.text import quoted
-from mulligan.spec import dsub, limits
+from mulligan.model.text import mask, printable, quoted
+from mulligan.spec import dsub, limits, params
 from mulligan.spec.dependencies import DependencyGraph, placeholder_for_table, table_parents
 from mulligan.spec.job_keys import JobSettings, TextRole, read_hook
 from mulligan.spec.job_reader import JobBuilder, JobReader
@@ -18,7 +19,7 @@ from mulligan.spec.lint import JobText, ReferenceChecker, command_texts, expecte
 from mulligan.spec.nodes import YamlNode
 from mulligan.spec.pools import Pools
 from mulligan.spec.tables import read_table, table_source
-from mulligan.spec.tables.table import Table
+from mulligan.spec.tables.table import Table, variable_name
 from mulligan.spec.transfers import Writers
 
 _MAX_WARNINGS = 20
@@ -51,6 +52,7 @@ class _Planner:
         self._source = source
         self._jobs_file = jobs_file
         self._folder = jobs_file.folder
+        self._params = jobs_file.params
         self._pools = pools
         self._given_rows = given_rows
         self._warnings = warnings
@@ -61,7 +63,7 @@ class _Planner:
 
     def plan(self) -> Plan:
         """Read the top-level keys and every job, and check the dependencies between the jobs."""
-        name = self._source.name or self._jobs_file.read("name")
+        name = self._read_name()
         notify = self._read_notify()
         deadline = self._jobs_file.read("deadline")
         max_cost = self._read_max_cost()
@@ -74,6 +76,7 @@ class _Planner:
             pools=self._pools.by_name,
             jobs=list(self._graph.jobs.values()),
             tables=frozenset(self._graph.tables),
+            params=self._params,
             notify=notify,
             warnings=_first_distinct(self._warnings),
             deadline=deadline,
@@ -81,12 +84,22 @@ class _Planner:
             table_sources=self._table_sources,
         )
 
+    def _read_name(self) -> str:
+        """Return the run's name, with its params filled in. It is shown everywhere, so any secret in one is masked."""
+        node = YamlNode(self._source.name, "--name") if self._source.name else self._jobs_file.keys["name"]
+        if not (self._params and placeholders(node.nonblank_text())):
+            return node.nonblank_text()
+        name = printable(mask(params.filled_text(node, self._params), self._params))
+        return node.with_value(name).nonblank_text()
+
     def _read_notify(self) -> Hook | None:
         if self._source.notify is not None:
             return read_hook(YamlNode(self._source.notify, "--notify"))
         hook: Hook | None = self._jobs_file.read("notify")
         if hook:
-            ReferenceChecker(command_texts(self._jobs_file.keys["notify"]), {}, {}, self._warnings).check()
+            ReferenceChecker(
+                command_texts(self._jobs_file.keys["notify"]), {}, self._params, {}, self._warnings
+            ).check()
         return hook
 
     def _read_max_cost(self) -> float | None:
@@ -100,7 +113,7 @@ class _Planner:
         """Add the jobs of one item under `jobs:`."""
         settings = self._builder.settings_reader.read(node)
         spec = self._builder.build_spec(node, settings, self._warnings)
-        table_node = settings.tasks or settings.each
+        table_node = params.filled_table(settings.tasks or settings.each, self._params)
         if table_node:
             self._graph.add_table(node, settings, self._rows_or_placeholder(node, spec, settings, table_node))
         elif settings.key and "key" in node.mapping():
@@ -114,7 +127,12 @@ class _Planner:
     ) -> list[Job]:
         """Return a table's jobs, or a placeholder if it is empty, or is unreadable but may yet be written."""
         name = node.key
-        parents = table_parents(name, settings, self._jobs_file.jobs)
+        for_all_rows = replace(
+            settings,
+            needs=params.with_fixed_names_filled(settings.needs, self._params),
+            after_any=params.with_fixed_names_filled(settings.after_any, self._params),
+        )
+        parents = table_parents(name, for_all_rows, self._jobs_file.jobs)
         if settings.tasks:
             source = dsub.tasks_source(table_node, self._folder)
         else:
@@ -131,7 +149,7 @@ class _Planner:
                 raise
             jobs = []
             absence = Absence(name, str(error), is_error=True)
-        return jobs or [placeholder_for_table(spec, settings, parents, absence)]
+        return jobs or [placeholder_for_table(spec, for_all_rows, parents, absence)]
 
     def _rows(self, node: YamlNode, spec: JobSpec, settings: JobSettings, table_node: YamlNode) -> Iterator[Job]:
         """Read a table, record its rows if it has a source, and return its jobs."""
@@ -145,6 +163,7 @@ class _Planner:
             table = table or tasks
         elif table is None:
             table = read_table(table_node, settings.key, self._expected_columns(settings), self._folder, self._warnings)
+        params.refuse_clashes(table, table_node, self._params)
         if name in self._table_sources:
             rows = Rows(table.columns, table.key, table.rows)
             self._table_sources[name] = replace(self._table_sources[name], rows=rows)
@@ -164,7 +183,7 @@ class _Planner:
             # Only the names of variables matter here, and those are ASCII.
             script = self._folder.read(command.path, limits.JOBS_FILE_BYTES).decode(errors="replace")
             texts.append(JobText(YamlNode(script, "script"), TextRole.SHELL))
-        return expected_columns(texts)
+        return expected_columns(texts).difference(map(variable_name, self._params))
 
 
 def _describe_empty_table(table_node: YamlNode) -> str:

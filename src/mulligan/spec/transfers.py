@@ -62,7 +62,7 @@ def with_bundle(spec: JobSpec, bundle: Bundle, job_node: YamlNode, folder: Folde
     if path_in_bundle(path, bundle, folder.path) is None:
         raise job_node.error(f'the script {quoted(path)} is outside the bundle. Move it, or change "root".')
     # The digest ignores the script's contents here, since comparing the code with the snapshot finds any edit.
-    return replace(spec, bundle=bundle, command=Script(path, digest=path))
+    return replace(spec, bundle=bundle, command=replace(spec.command, digest=path))
 
 
 def _read_path(node: YamlNode) -> str:

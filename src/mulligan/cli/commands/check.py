@@ -19,13 +19,13 @@ from mulligan.engine.dry_run import DryRun, dry_run, first_jobs, preflight_error
 from mulligan.engine.learning import deadline_time
 from mulligan.engine.plans import plan_from
 from mulligan.engine.secrets import masked_document
-from mulligan.ledger.documents import group_reasons
+from mulligan.ledger.documents import describe_values, group_reasons
 from mulligan.ledger.ledger import state_directory_for
 from mulligan.model.commands import fill
 from mulligan.model.evidence import Cause
 from mulligan.model.jobs import Command, Job, JobSpec, Plan, Script
 from mulligan.model.resources import DIMENSIONS, NO_RESOURCES, Resources, format_resources
-from mulligan.model.text import plural
+from mulligan.model.text import mask_document, plural
 from mulligan.policy.worst_case import WorstCase
 
 _MAX_SPECS_SHOWN = 50
@@ -99,12 +99,13 @@ def _show_json(plan: Plan, reasons: Mapping[str, str], show_requests: bool) -> N
     """Print the plan as JSON. `reasons` has the jobs that would run now, and why."""
     cache = _PolicyCache()
     jobs = (_job_document(job, reasons.get(job.name), cache) for job in plan.jobs)
+    run = {"run": plan.name, "params": mask_document(plan.params)}
     if show_requests:
         # All are built before anything is printed, since building one can fail.
         all_requests = [request for job in plan.jobs for request in requests(plan, job)]
-        terminal.show_json({"run": plan.name}, jobs=jobs, requests=all_requests)
+        terminal.show_json(run, jobs=jobs, requests=all_requests)
     else:
-        terminal.show_json({"run": plan.name}, jobs=jobs)
+        terminal.show_json(run, jobs=jobs)
 
 
 def _job_document(job: Job, reason: str | None, cache: _PolicyCache) -> dict[str, Any]:
@@ -145,7 +146,9 @@ def _show_requests(plan: Plan) -> None:
 
 def _show_jobs(plan: Plan) -> None:
     """Print a paragraph for each job of the file. A table is described by its first row."""
-    terminal.show_headline(f'Run "{plan.name}"', "is valid", f": {plural(len(plan.jobs), 'job')}")
+    terminal.show_headline(
+        f'Run "{plan.name}"{describe_values(plan.params)}', "is valid", f": {plural(len(plan.jobs), 'job')}"
+    )
     cache = _PolicyCache()
     jobs_by_spec = [list(jobs) for _, jobs in groupby(plan.jobs, key=lambda job: job.spec.name)]
     previous_retries = None
@@ -254,7 +257,7 @@ def _command_for_row(job: Job) -> Command:
 def _first_line(command: Command) -> str:
     """Shorten a command to one line, which ends in "..." if anything was left out."""
     if isinstance(command, Script):
-        return command.path
+        return " ".join([command.path, *map(shlex.quote, mask_document(command.arguments))])
     text = command.strip() if isinstance(command, str) else shlex.join(command)
     start = text.partition("\n")[0][:_MAX_COMMAND_LENGTH]
     return start if start == text else f"{start} ..."

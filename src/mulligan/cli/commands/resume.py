@@ -49,7 +49,7 @@ _STATUSES_BY_SEVERITY = (0, BUSY_STATUS, 1, BAD_INPUT_STATUS)
     "run_name",
     metavar="RUN",
     shell_complete=options.complete_run_names,
-    help="Only the runs with this name, jobs file or id.",
+    help="Only the runs with this name, jobs file, id or PARAM=VALUE.",
 )
 @options.state
 @click.option("--in-process", is_flag=True, hidden=True)

@@ -86,7 +86,7 @@ def retry(
             _require_the_same_environment(store)
 
         _reset_budgets(store, plan, jobs, causes, Resources(memory=memory, time=time), pool, force)
-        if source.file and (flags := flags_of(replace(source, name=None))):
+        if source.file and (flags := flags_of(replace(source, name=None, params={}))):
             terminal.say(f"These flags of its last `run` still override the file: {shlex.join(flags)}")
 
         lease = None

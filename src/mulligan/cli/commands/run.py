@@ -33,6 +33,8 @@ def run(slots: int | None, fresh: bool, state: str | None, **flags: Any) -> None
       mulligan run jobs.yaml
       mulligan run jobs.yaml --detach
       mulligan run jobs.yaml --once --name "night-$(date +%F)"
+      mulligan run jobs.yaml --param night=2027-01-05
+      mulligan run job.sbatch liver -- --threads 4
       mulligan run --each samples.csv --memory 4G -- ./align.sh {sample}
       mulligan run --retries 3 --delay 5s -- ./fetch.sh > data.json
     """

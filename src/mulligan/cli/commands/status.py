@@ -92,7 +92,8 @@ def _run_row(ledger: Ledger, run: RunRecord) -> list[str]:
     store = ledger.store_of(run)
     state = "running (no controller)" if summary.lacks_controller(store, run) else run.state
     counts = documents.describe_counts(documents.count_states(store))
-    return [str(run.id), run.name, terminal.format_time(run.created), state, counts]
+    title = run.name + documents.describe_values(run.source.params, run.source.arguments)
+    return [str(run.id), title, terminal.format_time(run.created), state, counts]
 
 
 @click.command()

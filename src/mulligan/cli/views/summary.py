@@ -33,7 +33,8 @@ def show_headline(store: RunStore) -> None:
     spent = format_duration(max(0, (run.ended or time.time()) - run.created))
     if cost := store.cost():
         spent += f" and {terminal.format_money(cost)}"
-    subject = f'Run "{run.name}"' if run.ended else f'Run "{run.name}" is'
+    title = f'Run "{run.name}"{documents.describe_values(run.source.params, run.source.arguments)}'
+    subject = title if run.ended else f"{title} is"
     state = "unfinished" if lacks_controller(store, run) else run.state
     counts = documents.describe_counts(documents.count_states(store))
     terminal.show_headline(subject, state, f" after {spent}: {counts}")

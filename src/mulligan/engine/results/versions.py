@@ -343,7 +343,7 @@ class Versions:
         assert isinstance(script, Script)
         if script.digest == sha256:
             return self._command_digests.of(job)
-        spec = replace(job.spec, command=Script(script.path, sha256 or ""))
+        spec = replace(job.spec, command=replace(script, digest=sha256 or ""))
         return command_digest(replace(job, spec=spec))
 
     # Manifests.

@@ -70,7 +70,7 @@ def build_table(grid: Grid, key: YamlNode | None) -> Table:
         cells = list(row.cells)
         if grid.strips_keys:
             cells[position] = cells[position].strip(_PADDING)
-        if problem := _key_problem(cells[position], names[position], lines_by_key) or _value_problem(cells):
+        if problem := _key_problem(cells[position], names[position], lines_by_key) or value_problem(cells, "this row"):
             raise input_error(problem, grid.file, row.line)
         lines_by_key[cells[position]] = row.line
         rows.append(tuple(cells))
@@ -144,16 +144,16 @@ def _key_problem(key: str, column: str, lines_by_key: Mapping[str, int]) -> str 
     return f'{problem}, or choose another column with "key".'
 
 
-def _value_problem(cells: Sequence[str]) -> str | None:
-    """Return why a row's values cannot be given to a command, or None if they can."""
+def value_problem(cells: Sequence[str], subject: str) -> str | None:
+    """Return why the values of `subject`, such as "this row", cannot be given to a command, or None if they can."""
     try:
         whole_row = "".join(cells).encode()
     except UnicodeEncodeError:
         return f"{quoted(' '.join(cells))} is not valid Unicode. Correct it, and check that the locale is UTF-8."
     if b"\0" in whole_row:
-        return "this row has a NUL character, which no command can be given. Remove it."
+        return f"{subject} has a NUL character, which no command can be given. Remove it."
     if len(whole_row) > limits.CELL_BYTES and any(len(cell.encode()) > limits.CELL_BYTES for cell in cells):
-        return f"this row has a value over the limit of {limits.CELL_BYTES:,} bytes. Put it in a file, and name that."
+        return f"{subject} has a value over the limit of {limits.CELL_BYTES:,} bytes. Put it in a file, and name that."
     return None
 
 
