@@ -16,6 +16,7 @@ from mulligan.diagnosis.fingerprints import fingerprint
 from mulligan.diagnosis.lines import Environments, clean, quote, shorten
 from mulligan.diagnosis.root_cause import RootCause, find_root_cause
 from mulligan.diagnosis.rules import RuleResult, apply_rules
+from mulligan.diagnosis.snakemake_logs import rule_status
 from mulligan.model.evidence import Basis, Cause, Diagnosis, Evidence
 from mulligan.model.exit_statuses import SIGNAL_EXIT_BASE
 from mulligan.model.resources import format_size
@@ -169,7 +170,9 @@ class _Classifier:
 
     def __init__(self, evidence: Evidence, own_values: Sequence[str], environments: Environments) -> None:
         self.log = clean(evidence.log)
-        self._evidence = evidence
+        # Snakemake exits 1 whatever its rule did, and only its log has the rule's own status.
+        status = rule_status(self.log) if evidence.exit_code == 1 else None
+        self._evidence = replace(evidence, exit_code=status) if status else evidence
         self._own_values = own_values
         self._environments = environments
 

@@ -24,6 +24,7 @@ from mulligan.diagnosis.lines import (
 from mulligan.diagnosis.matching import find_matches, lines_to_search
 from mulligan.diagnosis.notebooks import with_plain_tracebacks
 from mulligan.diagnosis.phrases import WORD
+from mulligan.diagnosis.snakemake_logs import without_snakemake
 from mulligan.model.evidence import Cause
 
 _MAX_CHAIN_LINES = 400  # Between two exceptions of one chain.
@@ -64,7 +65,7 @@ class RootCause(Struct, frozen=True):
 
 def find_root_cause(text: str, environments: Environments = ()) -> RootCause | None:
     """Read a cleaned log, and return its root cause, or None if it has no text. Only what is quoted is masked."""
-    text = with_plain_tracebacks(without_image_pulls(text))
+    text = with_plain_tracebacks(without_snakemake(without_image_pulls(text)))
     lines = split_lines(text)
     if not lines:
         return None
