@@ -52,6 +52,13 @@ def test_what_an_earlier_program_left_waiting_starts_only_if_it_is_asked_for(her
     assert here.status()["state"] == "succeeded"
 
 
+def test_a_fresh_run_reuses_nothing_of_the_last_of_its_name(here):
+    for _ in range(2):
+        with BackgroundRun(name="nightly", fresh=True) as run:
+            assert run.submit("a", logged()).result().last_attempt.number == 1
+    assert here.lines("ran") == ["a", "a"]
+
+
 def test_unnamed_runs_share_nothing(here):
     with BackgroundRun() as one, BackgroundRun() as other:
         wait([run.submit("job", logged()) for run in (one, other)])

@@ -71,18 +71,20 @@ class BackgroundRun:
         label: str = "jobs",
         state: str | os.PathLike[str] | None = None,
         slots: int | None = None,
+        fresh: bool = False,
         on_message: Callable[[str], None] | None = None,
     ) -> None:
         """Open the run, or raise why it cannot be opened.
 
         `settings` has the top-level keys of a jobs file without `jobs`, or is the path of such a file. Without a `name`
-        the run is a new one, which is listed under `label`. Warnings go to `on_message`, or else to the log.
+        the run is a new one, which is listed under `label`. With `fresh`, a new run replaces the last of its name.
+        Warnings go to `on_message`, or else to the log.
         """
         check_name(name)
         source = _source_of(settings or {}, name or label)
         chosen = os.path.abspath(state or os.environ.get("MULLIGAN_STATE") or STATE_DIRECTORY)
         self._observer = _Observer(self, on_message)
-        open_run = OpenRun.open if name else OpenRun.start
+        open_run = partial(OpenRun.open, fresh=fresh) if name else OpenRun.start
         self._open = partial(open_run, source, chosen, Caller(observer=self._observer), slots=slots)
 
         self._lock = threading.RLock()  # It guards the next six.
