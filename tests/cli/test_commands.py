@@ -166,9 +166,18 @@ def test_diagnose_reads_a_file_or_a_pipe(project):
     assert "No such file" in project("diagnose", "missing.log", expect=2).stderr
 
 
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_check_refuses_a_job_that_can_run_on_none_of_its_pools(project, flags):
+    pools = {"near": {"backend": "kubernetes"}, "far": {"backend": "kubernetes"}}
+    project.jobs({"job": {"run": "true", "ladder": ["near", "far"]}}, pools=pools)
+    done = project("check", "jobs.yaml", *flags, expect=2)
+    assert [line.partition(":")[0] for line in done.stderr.splitlines()] == [f'"job" cannot run on {x}' for x in pools]
+    assert done.stdout == ""
+
+
 def test_check_shows_the_runs_goals_and_what_could_not_be_sent(project):
-    pools = {"cloud": {"backend": "kubernetes", "price": {"cpu": 1}}}
-    job = {"run": "true", "resources": {"memory": "auto"}}
+    pools = {"here": {}, "cloud": {"backend": "kubernetes", "price": {"cpu": 1}}}
+    job = {"run": "true", "resources": {"memory": "auto"}, "ladder": ["here", "cloud"]}
     project.jobs({"job": job}, pools=pools, max_cost=20, deadline="2099-01-02 06:00")
     done = project("check", "jobs.yaml")
     assert '"job" cannot run on cloud' in done.stderr

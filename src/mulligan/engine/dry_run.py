@@ -5,8 +5,9 @@ from itertools import groupby
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from mulligan.backends.base import Launch
+from mulligan.backends.base import Launch, UnsupportedJobError
 from mulligan.backends.registry import backend_class, shares_a_disk
 from mulligan.engine import runs
 from mulligan.engine.graph import Graph, JobNode
@@ -20,23 +21,33 @@ from mulligan.ledger.documents import count_states
 from mulligan.ledger.ledger import Ledger
 from mulligan.ledger.records import JobRecord
 from mulligan.model.errors import InputError, MulliganError
-from mulligan.model.jobs import Job, Plan, PlanSource
+from mulligan.model.jobs import Job, Plan, PlanSource, Script
 from mulligan.model.states import LIVE, JobState
 
 _NOT_YET_RUN = "it has not run yet"
 _SDKS = {"databricks": "databricks-sdk", "google-batch": "google-cloud-batch", "kubernetes": "kubernetes"}
 
 
+class _RefusalError(InputError):
+    """A pool's backend would refuse to send a job, whatever machine the controller is on."""
+
+
 def requests(plan: Plan, job: Job) -> Iterator[dict[str, Any]]:
     """Yield the request for a job's first attempt in each pool of its ladder that it fits, with secrets masked."""
+    for launch in _first_launches(plan, job):
+        pool = launch.handle.pool
+        request = masked_document(_preview(launch), job)
+        yield {"job": job.name, "pool": pool.name, "backend": pool.backend, "request": request}
+
+
+def _first_launches(plan: Plan, job: Job) -> Iterator[Launch]:
     seen = set()
     for step in job.spec.ladder:
         pool = step.pool
         size = job.resources.at_least(step.floor)
         if (pool.name, size) not in seen and not size.exceeding(pool.max):
             seen.add((pool.name, size))
-            request = masked_document(_preview(first_launch(plan, job, pool, size)), job)
-            yield {"job": job.name, "pool": pool.name, "backend": pool.backend, "request": request}
+            yield first_launch(plan, job, pool, size)
 
 
 def first_jobs(plan: Plan) -> list[Job]:
@@ -44,15 +55,38 @@ def first_jobs(plan: Plan) -> list[Job]:
     return [next(jobs) for _, jobs in groupby(plan.jobs, key=lambda job: job.spec.name)]
 
 
-def preflight_errors(plan: Plan) -> Iterator[str]:
-    """Yield the reasons for which a web service's backend would refuse to send one of the plan's jobs."""
+def preflight(plan: Plan) -> list[str]:
+    """Return a warning for each web service that would refuse one of the plan's jobs, or that cannot be checked.
+
+    Raise InputError if a job would be refused in all of its pools.
+    """
     services = {pool.name for pool in plan.pools.values() if not shares_a_disk(pool.backend)}
+    warnings: list[str] = []
+    refusals: list[str] = []
     for job in first_jobs(plan) if services else ():
-        try:
-            if any(step.pool.name in services for step in job.spec.ladder):
-                list(requests(plan, job))
-        except InputError as error:
-            yield str(error)
+        if any(step.pool.name in services for step in job.spec.ladder):
+            errors = list(map(_preview_error, _first_launches(plan, _as_sent(job))))
+            can_run_nowhere = all(isinstance(error, _RefusalError) for error in errors)
+            (refusals if can_run_nowhere else warnings).extend(str(error) for error in errors if error)
+    if refusals:
+        raise InputError("\n".join(dict.fromkeys(refusals)))
+    return list(dict.fromkeys(warnings))
+
+
+def _as_sent(job: Job) -> Job:
+    """Return a job without the script and the workdir that its bundle takes care of, since no backend sees those."""
+    if not job.spec.bundle:
+        return job
+    command = "true" if isinstance(job.spec.command, Script) else job.spec.command
+    return replace(job, spec=replace(job.spec, command=command, workdir="."))
+
+
+def _preview_error(launch: Launch) -> InputError | None:
+    try:
+        _preview(launch)
+    except InputError as error:
+        return error
+    return None
 
 
 def _preview(launch: Launch) -> dict[str, Any] | None:
@@ -62,7 +96,8 @@ def _preview(launch: Launch) -> dict[str, Any] | None:
         request = backend_class(pool.backend).preview(launch)
         return None if request is None else dict(request)
     except MulliganError as error:
-        raise InputError(f'"{launch.job}" cannot run on {pool.name}: {error}') from None
+        kind = _RefusalError if isinstance(error, UnsupportedJobError) else InputError
+        raise kind(f'"{launch.job}" cannot run on {pool.name}: {error}') from None
     except ImportError as error:
         fix = f"pip install {_SDKS[pool.backend]}" if pool.backend in _SDKS else f"install what provides {error.name}"
         raise InputError(f"To check what is sent to {pool.name}: {fix}") from None

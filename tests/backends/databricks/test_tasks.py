@@ -114,7 +114,7 @@ def test_each_job_starts_in_an_empty_directory_of_its_own(bench, service):
 def test_a_path_that_would_go_with_the_driver_is_refused(mulligan, service, keys, message):
     mulligan.project.write("sub/file")
     mulligan.write(run="touch out.csv", **keys)
-    assert message in mulligan("check", "jobs.yaml").output
+    assert message in mulligan("check", "jobs.yaml", expect=2).output
     assert message in mulligan("run", "jobs.yaml", expect=1).output
     assert not service.runs
 
@@ -124,6 +124,12 @@ def test_an_output_that_may_be_on_a_mount_is_warned_of(mulligan, project, cluste
     output = str(project.path / "o")
     pools = {"main": mulligan.pool(cluster)}
     assert "may be deleted with its cluster" in mulligan.run(pools, run=["touch", output], outputs=[output]).stderr
+
+
+def test_a_workdir_in_a_bundle_is_not_refused(mulligan):
+    mulligan.project.write("sub/file")
+    mulligan.write(run="test -e file", workdir="sub", bundle=True)
+    assert "cannot run" not in mulligan("check", "jobs.yaml").output
 
 
 def test_an_output_on_a_volume_is_accepted(mulligan):

@@ -119,7 +119,7 @@ def test_rows_may_share_an_output_where_none_would_replace_anothers(project):
 def test_what_only_the_request_shows_is_pointed_out(project, job, words):
     project.write("train.sh", 'touch "$MULLIGAN_CHECKPOINT/a"')
     write(project, job, {})
-    assert words in project("check", "jobs.yaml").stderr
+    assert words in project("check", "jobs.yaml", expect=2).stderr
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from msgspec.structs import asdict, replace
 from mulligan import policy
 from mulligan.cli import options, terminal
 from mulligan.engine import bundle_snapshots
-from mulligan.engine.dry_run import DryRun, dry_run, first_jobs, preflight_errors, requests
+from mulligan.engine.dry_run import DryRun, dry_run, first_jobs, preflight, requests
 from mulligan.engine.learning import deadline_time
 from mulligan.engine.plans import plan_from
 from mulligan.engine.secrets import masked_document
@@ -54,7 +54,7 @@ def check(show_requests: bool, as_json: bool, state: str | None, **source_flags:
     bundle_lines = bundle_snapshots.describe(plan)
     warnings = [*plan.warnings, *forecast.warnings]
     if not show_requests:
-        warnings += dict.fromkeys(preflight_errors(plan))
+        warnings += preflight(plan)
     elif bundle_lines:
         warnings.append("The lines that unpack a bundle are left out, since they depend on its snapshot.")
     for warning in warnings:
