@@ -5,6 +5,8 @@ UV := .venv/uv/bin/uv
 flytekit := flytekit==1.16.31
 flyte := flyte==2.12.1
 dsub := dsub==0.5.6
+# Each job of a workflow starts Snakemake again, so it is compiled once.
+snakemake := snakemake==9.27.2 --compile-bytecode
 ipython7 := ipython==7.34.0 py4j
 ipython8 := "ipython==8.*" py4j ipykernel papermill nbconvert
 

@@ -135,8 +135,12 @@ class Project:
     def start(self, *args, patch=None, **options):
         """Start a `mulligan` command in the background, and return its process. `patch` is Python that runs first."""
         command = [sys.executable, "-c", f"{patch}; import mulligan.__main__"] if patch else MULLIGAN
+        return self.start_program(*command, *args, **options)
+
+    def start_program(self, *argv, **options):
+        """Start any program in the background, and return its process."""
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        command = self.command(*command, *args)
+        command = self.command(*argv)
         self._started.append(subprocess.Popen(command, cwd=self.path, env=self.env, **streams | options))
         return self._started[-1]
 
