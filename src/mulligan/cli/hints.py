@@ -7,6 +7,7 @@ from mulligan.cli.lookup import choose_run
 from mulligan.ledger.ledger import STATE_DIRECTORY, Ledger, state_directory_for
 from mulligan.ledger.records import source_of
 from mulligan.ledger.run_store import RunStore
+from mulligan.ledger.shared_ledger import SharedLedger
 from mulligan.model.jobs import PlanSource
 from mulligan.model.resources import DIMENSIONS, format_amount, format_duration
 from mulligan.model.text import printable, secret_values
@@ -30,8 +31,9 @@ class Hints:
         """Return the command line that continues this run."""
         source = source_of(self._store.run(), self._ledger.directory)
         # Jobs from Python have no file to name, and the others would be run a second time once they had ended.
-        # A secret among the params must not be printed.
-        if source.document is not None or secret_values(source.params) or _starts_a_new_run_each_time(source):
+        if source.document is not None or _starts_a_new_run_each_time(source):
+            return self.command("retry")
+        if secret_values(source.params) or isinstance(self._ledger, SharedLedger):  # The line is not for showing.
             return self.command("retry")
         # A table's command depends on where it is run from, and a jobs file does not.
         needs_cd = source.file is None and source.directory != os.getcwd()

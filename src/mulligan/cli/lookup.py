@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
-from mulligan.cli.terminal import join_names, say
+from mulligan.cli.terminal import format_time, join_names, say
 from mulligan.ledger.documents import describe_values
-from mulligan.ledger.ledger import STATE_DIRECTORY, Ledger
+from mulligan.ledger.ledger import STATE_DIRECTORY, Ledger, PrivateStateError
 from mulligan.ledger.records import JobRecord, RunRecord, path_of, source_of
 from mulligan.ledger.run_store import RunStore
+from mulligan.ledger.shared_ledger import SharedLedger
 from mulligan.model.errors import InputError
 from mulligan.model.states import RETRIABLE, RunState
 from mulligan.model.text import did_you_mean
@@ -29,6 +30,16 @@ def open_ledger(
     if make_room:
         Ledger.make_room_in(directory)
     return Ledger(directory, read_only=read_only)
+
+
+def view_ledger(state: str | None, run_name: str | None = None) -> Ledger:
+    """Open a ledger for a command that shows only how runs stand, which may be runs that another user shares."""
+    try:
+        return open_ledger(state, run_name, read_only=True)
+    except PrivateStateError as error:
+        if not SharedLedger.is_offered(error.directory):
+            raise
+        return SharedLedger(error.directory)
 
 
 def _find_state_directory(state: str | None, run_name: str | None) -> str:
@@ -61,10 +72,13 @@ def _nearest_state_directory() -> str:
 
 
 @contextmanager
-def view_run(state: str | None, run_name: str | None) -> Iterator[tuple[Ledger, RunStore]]:
-    """Open a run for a command that changes nothing."""
-    with open_ledger(state, run_name, read_only=True) as ledger:
+def view_run(state: str | None, run_name: str | None, reads_logs: bool = False) -> Iterator[tuple[Ledger, RunStore]]:
+    """Open a run for a command that changes nothing. One that `reads_logs` cannot use a run that is only shared."""
+    with open_ledger(state, run_name, read_only=True) if reads_logs else view_ledger(state, run_name) as ledger:
         store = ledger.store_of(choose_run(ledger, run_name))
+        if isinstance(ledger, SharedLedger):
+            written = format_time(ledger.written(store))
+            say(f"This is what the run's owner shares, as of {written}. Only they can read its logs, or change it.")
         if ledger.original and store.live_attempts():
             say(f"This is a copy of {ledger.original}. Attempts shown as live belong there, and would run again here.")
         yield ledger, store

@@ -158,9 +158,9 @@ def complete_job_names(ctx: click.Context, _: click.Parameter, typed: str) -> li
 
 def complete_run_names(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
     """Return the runs that a shell may offer, newest first, or none if there is any trouble."""
-    from mulligan.cli.lookup import open_ledger
+    from mulligan.cli.lookup import view_ledger
 
-    with suppress(MulliganError, OSError), open_ledger(ctx.params.get("state"), read_only=True) as ledger:
+    with suppress(MulliganError, OSError), view_ledger(ctx.params.get("state")) as ledger:
         return _completions((run.name for run in reversed(ledger.runs())), typed)
     return []
 

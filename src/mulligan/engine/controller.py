@@ -25,6 +25,7 @@ from mulligan.engine.state import LiveRun
 from mulligan.ledger.lease import Lease, is_driven
 from mulligan.ledger.records import AttemptRecord, RunRecord
 from mulligan.ledger.run_store import RunStore
+from mulligan.ledger.sharing import Publisher
 from mulligan.model.errors import BusyError, InputError
 from mulligan.model.jobs import Plan
 from mulligan.model.states import JobState, RunState, Stop
@@ -72,6 +73,7 @@ class Controller:
         self._environment = environment
         self._waker = waker
         self._events = PendingEvents(observer)
+        self._publisher = Publisher(store)
 
         record = store.run()
         unattended = mode in (Mode.ONCE, Mode.RECONCILE)
@@ -118,6 +120,7 @@ class Controller:
                 if updates or self._has_work():
                     self._step(updates)
                 self._reconcile_awaited_runs()
+                self._publisher.publish_if_due()
                 self._observer.on_tick(self._run.graph.counts, self._run.live.values())
             is_all_recorded = self._run.has_plan
         finally:
@@ -159,6 +162,7 @@ class Controller:
             self._run.save_jobs()
             if self._lease.needs_renewing:
                 self._lease.renew()
+        self._publisher.has_news = True
         self._backends.flush()
         self._run.outputs.delete_obsolete()
         if self._run.has_plan:

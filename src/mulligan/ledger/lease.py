@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
+from mulligan.ledger import sharing
 from mulligan.ledger.database import NO_LOCKS
 from mulligan.ledger.records import RunRecord, source_of
 from mulligan.ledger.run_store import RunStore
@@ -58,12 +59,13 @@ class Lease:
         self.close()
 
     def close(self) -> None:
-        """Release the lease and the file lock."""
+        """Release the lease and the file lock. If the run is shared, publish it as it has been left."""
         if self._is_closed:
             return
         self._is_closed = True
         with suppress(StateError):
             self.release()
+        sharing.publish_if_possible(self._store)
         os.close(self._lock)
 
     def check(self) -> int:
@@ -159,11 +161,16 @@ def is_driven(store: RunStore, run: RunRecord) -> bool:
     """Return whether the run has a live controller, as far as this host can tell."""
     if run.holder_host is None:
         return False
+    is_recent = time.time() - (run.renewed or 0) < LEASE_DURATION
     if run.holder_host != socket.gethostname():
-        return time.time() - (run.renewed or 0) < LEASE_DURATION
-    with suppress(FileNotFoundError), open(store.layout.lock(run.holder_host), "rb") as lock:
-        return not _try_lock(lock.fileno(), fcntl.LOCK_SH, store)
-    return False
+        return is_recent
+    try:
+        with open(store.layout.lock(run.holder_host), "rb") as lock:
+            return not _try_lock(lock.fileno(), fcntl.LOCK_SH, store)
+    except PermissionError:  # The run is another user's, who shares it.
+        return is_recent
+    except FileNotFoundError:
+        return False
 
 
 def suspended_controller(store: RunStore) -> int | None:

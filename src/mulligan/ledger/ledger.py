@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
-from mulligan.ledger import copies
+from mulligan.ledger import copies, sharing
 from mulligan.ledger.database import DAMAGED, IN_MEMORY, Database
 from mulligan.ledger.layout import remove_tree
 from mulligan.ledger.records import RUNS, RunRecord
@@ -18,6 +18,17 @@ STATE_DIRECTORY = ".mulligan"
 _LEDGER_FILE = "ledger.sqlite"
 _RESERVE = "reserve"  # A file that is deleted to make room on a full disk.
 _RESERVE_BYTES = 512 * 1024
+
+
+class PrivateStateError(StateError):
+    """A state directory is another user's."""
+
+    def __init__(self, directory: str) -> None:
+        super().__init__(
+            f"{directory} is private to its owner. Run this as that user. "
+            "With `mulligan share GROUP`, they can let a group use status, why, runs and report, but nothing else."
+        )
+        self.directory = directory
 
 
 def state_directory_for(source: PlanSource, chosen: str | None = None) -> str:
@@ -79,6 +90,9 @@ class Ledger:
             raise StateError(
                 f"Cannot keep state in {directory}: {error.strerror}. Choose another directory with --state."
             ) from error
+        if is_new:
+            with suppress(OSError, StateError):  # What a deleted ledger had shared would pass for this one's runs.
+                sharing.stop(directory)
         return cls(directory, is_new=is_new)
 
     @classmethod
@@ -88,12 +102,17 @@ class Ledger:
 
     @staticmethod
     def exists_in(directory: str) -> bool:
+        """Return whether a directory has a ledger. Raise PrivateStateError if this user may not read it."""
+        path = os.path.join(directory, _LEDGER_FILE)
         try:
-            return stat.S_ISREG(os.stat(os.path.join(directory, _LEDGER_FILE)).st_mode)
+            is_file = stat.S_ISREG(os.stat(path).st_mode)
         except PermissionError:
-            raise StateError(f"{directory} is private to its owner. Run this as that user.") from None
+            raise PrivateStateError(directory) from None
         except OSError:
             return False
+        if is_file and not os.access(path, os.R_OK) and os.stat(path).st_uid != os.geteuid():
+            raise PrivateStateError(directory)
+        return is_file
 
     @classmethod
     def plan_versions(cls, directory: str) -> dict[int, int]:
@@ -133,6 +152,9 @@ class Ledger:
     def store_of(self, run: RunRecord) -> RunStore:
         return RunStore(self._database, self.directory, run)
 
+    def refresh(self, store: RunStore) -> None:
+        """Bring a run up to date. A ledger on disk always is, unlike a `SharedLedger`."""
+
     def store_by_id(self, run_id: int) -> RunStore:
         for run in self._runs("id = ?", run_id):
             return self.store_of(run)
@@ -151,6 +173,7 @@ class Ledger:
         with self.transaction():
             precondition()
             self._database.change("DELETE FROM runs WHERE id = ?", store.id)
+        sharing.withdraw(store)
         remove_tree(store.layout.directory)
 
     def shrink(self) -> None:

@@ -42,6 +42,7 @@ _SUBCOMMANDS = {
     "cancel": _Subcommand("cancel", "Stop jobs, or the whole run.", uses_backends=True),
     "diagnose": _Subcommand("diagnose", "Say why a log, or any cluster's job, shows a failure.", uses_backends=True),
     "report": _Subcommand("report", "Write a run's story as one HTML page."),
+    "share": _Subcommand("share", "Let a Unix group read the runs' status and masked evidence."),
     "simulate": _Subcommand("simulate", "Compare retry policies on a virtual clock."),
     "clean": _Subcommand("clean", "Delete a run's history, logs and checkpoints.", uses_backends=True),
     "completion": _Subcommand("tooling", "Print the script that lets a shell complete these commands."),

@@ -38,7 +38,7 @@ def logs(job: str | None, number: int | None, follow: bool, run_name: str | None
       mulligan logs align/NA12878 --attempt 1
       mulligan logs index --follow
     """
-    with view_run(state, run_name) as (ledger, store):
+    with view_run(state, run_name, reads_logs=True) as (ledger, store):
         records = select_jobs(store, [job or "*"])
         if len(records) > 1 and (follow or job is None):
             raise InputError(f"Name one job: {terminal.join_names([record.name for record in records])}.")

@@ -9,7 +9,7 @@ import click
 
 from mulligan.cli import options, terminal
 from mulligan.cli.hints import Hints
-from mulligan.cli.lookup import open_ledger, select_jobs, view_run
+from mulligan.cli.lookup import select_jobs, view_ledger, view_run
 from mulligan.cli.views import status as status_view
 from mulligan.cli.views import summary
 from mulligan.cli.views.job import show_job
@@ -40,27 +40,26 @@ def status(as_json: bool, watch: bool, run_name: str | None, state: str | None) 
     with view_run(state, run_name) as (ledger, store):
         hints = Hints(ledger, store)
         if watch and not ledger.original:  # A copy of a ledger never changes.
-            _watch_until_ended(store, hints, is_silent=as_json)
+            _watch_until_ended(ledger, store, hints, is_silent=as_json)
         if as_json:
             status_view.show_json(store)
         else:
             status_view.show(store, hints)
 
 
-def _watch_until_ended(store: RunStore, hints: Hints, is_silent: bool) -> None:
+def _watch_until_ended(ledger: Ledger, store: RunStore, hints: Hints, is_silent: bool) -> None:
     """Wait for the run to end. A terminal is redrawn each second, and a file gets a status when the counts change."""
     shown_counts = None
     while store.run().state is RunState.RUNNING:
-        if is_silent:
-            time.sleep(_WATCH_INTERVAL)
-            continue
-        counts = documents.count_states(store)
-        if sys.stdout.isatty() or counts != shown_counts:
+        counts = None if is_silent else documents.count_states(store)
+        if not is_silent and (sys.stdout.isatty() or counts != shown_counts):
             shown_counts = counts
             status_view.show(store, hints)
             click.echo()
         time.sleep(_WATCH_INTERVAL)
-        click.clear()
+        ledger.refresh(store)
+        if not is_silent:
+            click.clear()
 
 
 @click.command()
@@ -73,7 +72,7 @@ def runs(as_json: bool, state: str | None) -> None:
     Example:
       mulligan runs
     """
-    with open_ledger(state, read_only=True) as ledger, ledger.transaction(writes=False):
+    with view_ledger(state) as ledger, ledger.transaction(writes=False):
         records = ledger.runs()
         if as_json:
             terminal.show_json({}, runs=(_run_document(ledger, run) for run in records))

@@ -4,6 +4,7 @@ Nothing here knows about runs, and nothing here changes a file.
 """
 
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,9 +17,8 @@ from mulligan.ledger.records import Contents
 from mulligan.model.commands import helpers_in, programs_in
 from mulligan.model.jobs import Command, Script
 from mulligan.model.resources import KIB, MIB
-from mulligan.model.transfers import KEPT_DIRECTORY
 
-_TOOL_FILES = frozenset({KEPT_DIRECTORY, ".mulligan", ".git", "__pycache__", ".DS_Store"})
+_TOOL_FILES = re.compile(r"\.mulligan(-.*)?|\.git|__pycache__|\.DS_Store")
 _MAX_WHOLE_READ_BYTES = 32 * MIB
 _SAMPLE_BYTES = 64 * KIB
 _STDOUT_AND_STDERR = (1, 2)
@@ -61,7 +61,7 @@ def files_in(path: str, follows_links: bool) -> Iterator[tuple[str, os.stat_resu
                 yield current, status
             elif (status.st_dev, status.st_ino) not in seen_directories:
                 seen_directories.add((status.st_dev, status.st_ino))
-                names = (name for name in os.listdir(current) if not (follows_links and name in _TOOL_FILES))
+                names = (name for name in os.listdir(current) if not (follows_links and _TOOL_FILES.fullmatch(name)))
                 pending += (f"{current}/{name}" for name in sorted(names, reverse=True) if not is_deleted_on_nfs(name))
 
 

@@ -1,0 +1,87 @@
+"""What a group may know of a run: its records, with only the fields that are listed here, and with secrets masked.
+
+A field that is added to the ledger stays private until it is listed. Commands, `env` values, pools' settings and the
+digests of all those are left out, since any of them may hold a secret that masking would not recognise.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from mulligan.ledger.migrations import MIGRATIONS
+from mulligan.ledger.records import AttemptRecord, HookRecord, JobRecord, RunRecord
+from mulligan.ledger.run_store import RunStore
+from mulligan.model.jobs import PlanSource
+from mulligan.model.pools import Pool
+from mulligan.model.text import mask, mask_document, public_name, secret_values
+
+_Record = TypeVar("_Record", bound=Struct)
+
+# For each kind of record, the fields that are copied as they are, and then the text that is masked once more.
+_FIELDS: dict[type, tuple[str, str]] = {
+    PlanSource: ("directory file table accepts_jobs", ""),
+    Pool: ("name backend spot price max", ""),
+    RunRecord: ("id name slots state created driven ended cancelled holder_host holder_pid renewed pause", "notice"),
+    JobRecord: (
+        "id run_id table_name requested grown state removed attempts granted_after due ended could_not_launch",
+        "note stale advice",
+    ),
+    AttemptRecord: (
+        "job_id number key step pool backend resources created stop backend_id node started ended exit_code "
+        "peak_memory cost cause budget fingerprint refund is_sized_down grown",
+        "evidence advice decision lesson remark reason",
+    ),
+    HookRecord: ("id run_id job_id attempt kind ended", "failure"),
+}
+
+
+class SharedRun(Struct):
+    """One run at one instant, as a group may see it."""
+
+    format: int  # That of the ledger.
+    written: float
+    run: RunRecord
+    jobs: list[JobRecord]
+    attempts: list[AttemptRecord]
+    failed_hooks: list[HookRecord]
+
+
+def shared_run(store: RunStore) -> SharedRun:
+    """Read what may be shared of a run. Call it in a transaction."""
+    run = store.run()
+    secrets = {name: value for name, value in os.environ.items() if secret_values({name: value})}
+    masked = cache(lambda text: text and mask(text, secrets, run.source.params))
+    document = run.source.document and "{}"
+    source = _copy(run.source, masked, document=document, params=mask_document(run.source.params, secrets))
+    pools = {name: _copy(pool, masked) for name, pool in run.pools.items()}
+    shared = SharedRun(
+        format=len(MIGRATIONS),
+        written=time.time(),
+        run=_copy(run, masked, identity="", source=source, pools=pools),
+        jobs=[],
+        attempts=[],
+        failed_hooks=[_copy(hook, masked) for hook in store.failed_hooks()],
+    )
+    for job, attempts in store.jobs_with_attempts():
+        shared.jobs.append(_copy(job, masked, name=public_name(job.name), digest=0, needs_digest=0))
+        shared.attempts += (_copy(attempt, masked) for attempt in attempts)
+    return shared
+
+
+def _copy(record: _Record, masked: Callable[[str | None], str | None], **others: Any) -> _Record:
+    """Return a record that has only its listed fields, and these others."""
+    plain, texts = _field_names(type(record))
+    return type(record)(
+        **{name: getattr(record, name) for name in plain},
+        **{name: masked(getattr(record, name)) for name in texts},
+        **others,
+    )
+
+
+@cache
+def _field_names(kind: type) -> list[list[str]]:
+    return [names.split() for names in _FIELDS[kind]]

@@ -1,0 +1,37 @@
+"""Runs that nobody attends: a detached controller, and `resume` from inside a Slurm job, as under scrontab."""
+
+import shlex
+
+import pytest
+
+from support import MULLIGAN, until, wait_until
+from support.slurm_lab import pool
+
+pytestmark = [pytest.mark.slurm, pytest.mark.timeout(300)]
+
+
+def test_a_detached_script_runs_with_its_arguments(project, slurm):
+    project.write("job.sbatch", '#!/bin/sh\n#SBATCH -p ondemand\necho "$1,$2" >> ran')
+    project("run", "--detach", "job.sbatch", "a b", "--", "-x")
+    wait_until(lambda: project.status()["state"] == "succeeded")
+    assert project.lines("ran") == ["a b,-x"]
+
+
+def test_resume_in_a_slurm_job_with_a_bare_environment_submits_jobs_of_their_own_size(project, slurm):
+    project.write("bin/tool", '#!/bin/sh\necho "$SLURM_MEM_PER_NODE ${SLURM_MEM_PER_CPU:-none}" > seen')
+    project.env["PATH"] = f"{project.path}/bin:{project.env['PATH']}"
+    jobs = {
+        "first": {"run": until("go"), "pool": "here"},
+        "second": {"run": "tool", "needs": "first", "pool": "cluster", "resources": {"memory": "100M"}},
+    }
+    project.jobs(jobs, pools={"here": {}, "cluster": pool("ondemand")})
+    project("run", "jobs.yaml", "--once")
+    project.write("go")
+    project.wait_for_rest()
+    # Only the run knows where the cluster's configuration is.
+    resume = shlex.join(["env", "-u", "SLURM_CONF", "PATH=/nowhere", *MULLIGAN, "resume", "--once"])
+    options = ["--wait", "-p", "ondemand", "--mem-per-cpu=300M", "--export=NIL", f"--chdir={project.path}"]
+    slurm.as_user("sbatch", *options, "--wrap", f"/usr/bin/{resume}")
+    project("resume")
+    assert project.lines("seen") == ["100 none"]
+    assert project.history("second", "cause") == [None]
