@@ -3,6 +3,9 @@
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
 
 import msgspec
 
@@ -11,7 +14,7 @@ from mulligan.ledger.ledger import Ledger
 from mulligan.ledger.migrations import MIGRATIONS
 from mulligan.ledger.records import ATTEMPTS, HOOKS, JOBS, RUNS, RunRecord
 from mulligan.ledger.run_store import RunStore
-from mulligan.ledger.shared_run import SharedRun
+from mulligan.ledger.shared_run import Body, Header
 from mulligan.model.errors import StateError
 
 
@@ -24,7 +27,8 @@ class SharedLedger(Ledger):
         self._loaded: dict[int, float] = {}  # For each run whose jobs have been read, when its file was written.
         for name in os.listdir(self._folder):
             if re.fullmatch(r"\d+\.json", name):
-                self._database.change(RUNS.insert, *RUNS.row(self._read(name).run))
+                with self._reading(name) as (header, _):
+                    self._database.change(RUNS.insert, *RUNS.row(header.run))
 
     @staticmethod
     def is_offered(directory: str) -> bool:
@@ -43,25 +47,30 @@ class SharedLedger(Ledger):
         return self._loaded[store.id]
 
     def refresh(self, store: RunStore) -> None:
-        """Replace a run's records with those of its file."""
-        shared = self._read(sharing.file_name(store.id))
+        """Replace a run's records with those of its file, if that is new."""
+        with self._reading(sharing.file_name(store.id)) as (header, file):
+            if header.written == self._loaded.get(store.id):
+                return
+            body = msgspec.json.decode(file.read(), type=Body, strict=False)  # SQLite has 0 and 1 for false and true.
         with self.transaction():
             self._database.change("DELETE FROM runs WHERE id = ?", store.id)
-            self._database.change(RUNS.insert, *RUNS.row(shared.run))
-            self._database.change_many(JOBS.insert, map(JOBS.row, shared.jobs))
-            self._database.change_many(ATTEMPTS.insert, map(ATTEMPTS.row, shared.attempts))
-            self._database.change_many(HOOKS.insert, map(HOOKS.row, shared.failed_hooks))
-        self._loaded[store.id] = shared.written
+            self._database.change(RUNS.insert, *RUNS.row(header.run))
+            self._database.change_many(JOBS.insert, map(JOBS.row, body.jobs))
+            self._database.change_many(ATTEMPTS.insert, map(ATTEMPTS.row, body.attempts))
+            self._database.change_many(HOOKS.insert, map(HOOKS.row, body.failed_hooks))
+        self._loaded[store.id] = header.written
 
-    def _read(self, name: str) -> SharedRun:
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[tuple[Header, BinaryIO]]:
+        """Yield the header of a run's file, and the file at the start of its body."""
         path = os.path.join(self._folder, name)
         try:
             with open(path, "rb") as file:
-                document = json.load(file)
-            if document["format"] > len(MIGRATIONS):
-                raise StateError(f"{path} is from a newer mulligan. Upgrade yours.")
-            return msgspec.convert(document, SharedRun, strict=False)  # SQLite gives 0 and 1 for false and true.
+                document = json.loads(file.readline())
+                if document["format"] > len(MIGRATIONS):
+                    raise StateError(f"{path} is from a newer mulligan. Upgrade yours.")
+                yield msgspec.convert(document, Header), file
         except FileNotFoundError:
             raise StateError(f"The run has been cleaned away, or {self.directory} is no longer shared.") from None
         except (ValueError, LookupError, TypeError):
-            raise StateError(f"{path} is damaged. Its owner can write it again with `mulligan share`.") from None
+            raise StateError(f"{path} is damaged. Its owner can write it again with `mulligan share GROUP`.") from None

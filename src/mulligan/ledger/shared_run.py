@@ -4,12 +4,14 @@ A field that is added to the ledger stays private until it is listed. Commands, 
 digests of all those are left out, since any of them may hold a secret that masking would not recognise.
 """
 
+import json
 import os
 import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
+import msgspec
 from msgspec import Struct
 
 from mulligan.ledger.migrations import MIGRATIONS
@@ -39,37 +41,37 @@ _FIELDS: dict[type, tuple[str, str]] = {
 }
 
 
-class SharedRun(Struct):
-    """One run at one instant, as a group may see it."""
+class Header(Struct):
+    """The first line of a run's file, which is all that a reader needs in order to choose a run."""
 
     format: int  # That of the ledger.
     written: float
     run: RunRecord
+
+
+class Body(Struct):
+    """The second line of a run's file."""
+
     jobs: list[JobRecord]
     attempts: list[AttemptRecord]
     failed_hooks: list[HookRecord]
 
 
-def shared_run(store: RunStore) -> SharedRun:
-    """Read what may be shared of a run. Call it in a transaction."""
+def encode_run(store: RunStore) -> bytes:
+    """Return what may be shared of a run, as two lines of JSON. Call it in a transaction."""
     run = store.run()
     secrets = {name: value for name, value in os.environ.items() if secret_values({name: value})}
     masked = cache(lambda text: text and mask(text, secrets, run.source.params))
     document = run.source.document and "{}"
     source = _copy(run.source, masked, document=document, params=mask_document(run.source.params, secrets))
     pools = {name: _copy(pool, masked) for name, pool in run.pools.items()}
-    shared = SharedRun(
-        format=len(MIGRATIONS),
-        written=time.time(),
-        run=_copy(run, masked, identity="", source=source, pools=pools),
-        jobs=[],
-        attempts=[],
-        failed_hooks=[_copy(hook, masked) for hook in store.failed_hooks()],
-    )
+    header = Header(len(MIGRATIONS), time.time(), _copy(run, masked, identity="", source=source, pools=pools))
+    body = Body(jobs=[], attempts=[], failed_hooks=[_copy(hook, masked) for hook in store.failed_hooks()])
     for job, attempts in store.jobs_with_attempts():
-        shared.jobs.append(_copy(job, masked, name=public_name(job.name), digest=0, needs_digest=0))
-        shared.attempts += (_copy(attempt, masked) for attempt in attempts)
-    return shared
+        body.jobs.append(_copy(job, masked, name=public_name(job.name), digest=0, needs_digest=0))
+        body.attempts += (_copy(attempt, masked) for attempt in attempts)
+    first_line = json.dumps(msgspec.to_builtins(header))  # The standard encoder takes paths that are not UTF-8.
+    return b"\n".join([first_line.encode(), msgspec.json.encode(body)])
 
 
 def _copy(record: _Record, masked: Callable[[str | None], str | None], **others: Any) -> _Record:

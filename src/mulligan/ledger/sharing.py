@@ -1,22 +1,19 @@
 """Letting a Unix group read how the runs of a state directory stand.
 
 The state directory stays private, since even to read SQLite is to take locks that could block its owner. Instead,
-whoever controls a run publishes a `SharedRun` of it, as one file in a directory beside the state directory. The group
+whoever controls a run publishes what `shared_run` allows, in a directory beside the state directory. The group
 can read that directory, and only the owner can write it. Nothing there is ever read back by the owner's commands.
 """
 
-import json
 import os
 import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import msgspec
-
 from mulligan.ledger.layout import replace_file
 from mulligan.ledger.run_store import RunStore
-from mulligan.ledger.shared_run import shared_run
+from mulligan.ledger.shared_run import encode_run
 from mulligan.model.errors import StateError
 
 _PREFIX = ".mulligan-shared"  # Bundles and `sources` pass over whatever starts with ".mulligan-".
@@ -86,8 +83,7 @@ def publish(store: RunStore) -> None:
         group = group_of(store.state_directory)
         if group is not None:
             with _opened(store.state_directory) as directory:
-                text = json.dumps(msgspec.to_builtins(shared_run(store)))  # It takes paths that are not UTF-8.
-                replace_file(file_name(store.id), text.encode(), directory, group)
+                replace_file(file_name(store.id), encode_run(store), directory, group)
 
 
 def publish_if_possible(store: RunStore) -> None:
