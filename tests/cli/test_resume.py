@@ -93,6 +93,7 @@ def test_an_open_run_is_driven_from_its_added_jobs(project):
         source = PlanSource(str(project.path), name=name, accepts_jobs=True)
         with OpenRun.open(source, str(project.path / ".mulligan")) as run, run.client() as client:
             client.add_job(name, logged())
+    assert "mulligan resume --run two" in project("status").stdout
     project("resume")
     assert sorted(project.lines("ran")) == ["one", "two"]
     assert states(project) == ["succeeded", "succeeded"]

@@ -39,6 +39,11 @@ def test_a_param_fills_each_kind_of_table(project, each, value, rows):
     assert [job.name for job in plan.jobs] == rows
 
 
+def test_a_commands_table_is_named_as_it_would_be_with_its_params_written_out(project):
+    plan = project.plan(table="1..{n}", command=("echo", "{item}"), params={"n": "1"})
+    assert [job.name for job in plan.jobs] == ["echo/1"]
+
+
 def test_a_table_waits_for_the_job_that_a_param_names(project):
     text = "params: {p: split}\njobs: {split: {run: x}, a: {run: x, each: later.csv, needs: '{p}'}}"
     assert project.load(text).jobs[1].needs == ("split",)

@@ -68,7 +68,7 @@ def _announce(ledger: Ledger, store: RunStore, options: RunOptions) -> None:
     if not options.quiet:
         steps.append(("Its controller's log:", store.layout.controller_log))
         terminal.say(f'"{store.name}" is running in the background, and goes on after you log out.')
-        terminal.say(*terminal.align_columns(steps, indent=""))
+        terminal.say(*map(str.rstrip, terminal.align_columns(steps, indent="")))
     if options.as_json:
         status.show_json(store)
 

@@ -30,6 +30,8 @@ class Hints:
     def run_again(self) -> str:
         """Return the command line that continues this run."""
         source = source_of(self._store.run(), self._ledger.directory)
+        if source.accepts_jobs:  # Its jobs are in the ledger, and no `run` command line gives them.
+            return self.command("resume")
         # Jobs from Python have no file to name, and the others would be run a second time once they had ended.
         if source.document is not None or _starts_a_new_run_each_time(source):
             return self.command("retry")

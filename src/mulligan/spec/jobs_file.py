@@ -15,6 +15,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from mulligan.model.commands import fill
 from mulligan.model.errors import InputError, input_error
 from mulligan.model.jobs import Deadline, PlanSource
 from mulligan.model.pools import BackendCapabilities
@@ -224,7 +225,8 @@ def _keys_of_command(source: PlanSource, folder: Folder, warnings: list[str]) ->
         return {"name": YamlNode(_DEFAULT_NAME, "name")}
     job = _command_keys(source) | _table_keys(source)
     program = os.path.basename(next(iter(source.command), "") or job.get("script", "")).strip()
-    name = printable(table_stem(source.table or "", folder) or program or "command")[: limits.NAME_LENGTH]
+    table = fill(source.table or "", source.params)
+    name = printable(table_stem(table, folder) or program or "command")[: limits.NAME_LENGTH]
     job, pools = dsub.apply_flags(source, job, warnings)
     return node_of({"name": name, "pools": pools, "jobs": {name: job}}, "the flags").mapping()
 

@@ -31,7 +31,7 @@ def test_resume_in_a_slurm_job_with_a_bare_environment_submits_jobs_of_their_own
     # Only the run knows where the cluster's configuration is.
     resume = shlex.join(["env", "-u", "SLURM_CONF", "PATH=/nowhere", *MULLIGAN, "resume", "--once"])
     options = ["--wait", "-p", "ondemand", "--mem-per-cpu=300M", "--export=NIL", f"--chdir={project.path}"]
-    slurm.as_user("sbatch", *options, "--wrap", f"/usr/bin/{resume}")
+    slurm.as_user("sbatch", *options, "--wrap", f'test "$ENVIRONMENT" = BATCH && /usr/bin/{resume}')
     project("resume")
     assert project.lines("seen") == ["100 none"]
     assert project.history("second", "cause") == [None]
