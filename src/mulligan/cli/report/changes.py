@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from math import ceil, floor, log2
+from math import ceil, floor
 
 from msgspec import Struct
 
@@ -14,15 +14,14 @@ from mulligan.model.growth import sizes_over_time
 from mulligan.model.resources import GIB, HOUR, MIB, MINUTE, format_amount, format_duration, format_size
 from mulligan.model.states import JobState
 from mulligan.model.text import plural
+from mulligan.policy.advice import memory_to_request
 from mulligan.policy.growth import DIMENSION
 
 _OUTLIER_SHARE = 0.05  # Of a table's rows. So few are cheaper to retry than to provide for.
-_HEADROOM = 1.2
-_MIN_MEMORY = 64 * MIB
+_TIME_HEADROOM = 1.2
 _MIN_MEMORY_SAVED = 256 * MIB
 _MIN_OVERSIZE_FACTOR = 2
 _MIN_SECONDS_TO_TRUST_A_PEAK = 10  # Sampling can miss the peak of a shorter attempt.
-_SIZES_PER_DOUBLING = 4
 _MIN_PREEMPTED_SHARE = 0.1
 _MIN_PREEMPTED_SECONDS = 10 * MINUTE
 _MIN_NODE_FAILURES = 3
@@ -105,9 +104,9 @@ def _amount_needed(attempts: list[AttemptRecord], cause: Cause, is_only_row: boo
     failed_amounts = [attempt.resources.get(dimension) or 0 for attempt in attempts if attempt.cause is cause]
     used = 0
     if cause is Cause.TIMEOUT:
-        used = ceil(seconds_run(success) * _HEADROOM / MINUTE) * MINUTE
+        used = ceil(seconds_run(success) * _TIME_HEADROOM / MINUTE) * MINUTE
     elif cause is Cause.MEMORY and success.peak_memory:
-        used = _memory_to_request(success.peak_memory)
+        used = memory_to_request(success.peak_memory)
     # One measurement is little to go on, and one below a size that failed has missed the peak.
     if failed_amounts and (is_only_row or used <= max(failed_amounts)):
         return given
@@ -121,7 +120,7 @@ def _suggest_less_memory(spec_name: str, rows: list[JobHistory], run: RunRecord)
     if not peak or max(map(seconds_run, successes)) < _MIN_SECONDS_TO_TRUST_A_PEAK:
         return
     requested = min(min(job.requested.memory or 0, attempts[-1].resources.memory or 0) for job, attempts in rows)
-    enough = _memory_to_request(peak)
+    enough = memory_to_request(peak)
     if requested < max(_MIN_OVERSIZE_FACTOR * enough, enough + _MIN_MEMORY_SAVED):
         return
     saving = sum(_cost_of_memory_above(enough, attempt, run) for attempt in successes)
@@ -137,15 +136,6 @@ def _cost_of_memory_above(size: int, attempt: AttemptRecord, run: RunRecord) -> 
     periods = sizes_over_time(attempt.resources, attempt.grown or (), attempt.started or 0, attempt.ended or 0)
     excess_byte_seconds = sum(max(0, (held.memory or 0) - size) * seconds for held, seconds in periods)
     return price_per_gib_hour * excess_byte_seconds / GIB / HOUR
-
-
-def _memory_to_request(peak: int) -> int:
-    """Add headroom to a peak, and round it up to a size that a person would write: 4G, 5G, 6G, 7G, 8G, 10G."""
-    size = max(peak * _HEADROOM, _MIN_MEMORY)
-    unit: int = 2 ** floor(log2(size)) // _SIZES_PER_DOUBLING
-    if size > GIB:
-        unit = max(unit, GIB // 2)
-    return ceil(size / unit) * unit
 
 
 def _suggest_checkpoints(snapshot: RunSnapshot) -> Iterator[SuggestedChange]:
