@@ -4,7 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from math import ceil
+from math import ceil, inf
 from typing import Self
 
 from msgspec import Struct
@@ -16,6 +16,8 @@ from mulligan.model.resources import DIMENSIONS, MIB, NO_RESOURCES, Resources
 
 _UNUSABLE_STATE = re.compile(r"\bDOWN|DRAIN|FAIL|FUTURE|INVAL|MAINT|RESERVED|UNKNOWN|NOT_RESPONDING|\*")
 _MEMORY_LIMITS = ("MaxMemPerNode", "MaxMemPerCPU")
+
+DEFAULT_SAMPLING_INTERVAL = 30
 
 
 class ComputeNode(Struct, frozen=True):
@@ -35,6 +37,7 @@ class ClusterInfo(Struct, frozen=True):
     max_array_size: int
     has_accounting: bool
     knows_nodes: bool  # If not, the site hides its nodes or its partitions from users.
+    sampling_interval: float = DEFAULT_SAMPLING_INTERVAL  # The seconds between samples of a job's memory.
 
     @classmethod
     def read(cls) -> Self:
@@ -59,6 +62,7 @@ class ClusterInfo(Struct, frozen=True):
         if config.get("JobSubmitPlugins", "(null)") != "(null)":  # A plugin may send a job anywhere.
             default = None
         array_limits = [config.get("MaxArraySize", "0"), *re.findall(r"max_array_tasks=(\d+)", config_text)]
+        sampling = re.match(r"(?:.*task=)?(\d+)", config.get("JobAcctGatherFrequency", ""))
         return cls(
             partitions={name: nodes[name] for name in partitions},
             node_sizes=node_sizes,
@@ -66,6 +70,7 @@ class ClusterInfo(Struct, frozen=True):
             max_array_size=min(parse_number(limit) or 1 for limit in array_limits),
             has_accounting="slurmdbd" in config.get("AccountingStorageType", ""),
             knows_nodes=bool(nodes_text and partitions_text),
+            sampling_interval=(int(sampling[1]) or inf) if sampling else DEFAULT_SAMPLING_INTERVAL,
         )
 
     def limits(self, settings: SlurmSettings) -> Resources:

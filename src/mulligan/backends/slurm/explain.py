@@ -1,8 +1,7 @@
-"""Finding out how any Slurm job ended, whoever submitted it, for `mulligan diagnose --slurm`."""
+"""Finding out how any Slurm job ended, whoever submitted it, for `mulligan diagnose --slurm` and `mulligan audit`."""
 
 import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -12,7 +11,7 @@ from msgspec.structs import replace
 from mulligan.backends.base import Explanation
 from mulligan.backends.files import read_logs
 from mulligan.backends.slurm import classify
-from mulligan.backends.slurm.batches import find_batch
+from mulligan.backends.slurm.batches import Batch, find_batch
 from mulligan.backends.slurm.commands import SlurmCommandError, run_command, sacct
 from mulligan.backends.slurm.parsing import SlurmReport, ask_sacct, ask_squeue, combine_reports, expand_hosts
 from mulligan.backends.slurm.wrapper import WrapperRecord, read_record
@@ -22,9 +21,10 @@ from mulligan.model.resources import NO_RESOURCES
 
 _SLURM_MESSAGE = re.compile(r"(?m)^(?:.*slurmstepd|(?:.*\] )?error: ).*$")
 _LOG_OPTIONS = {"StdOut": r" (?:-o ?|--output[= ])(\S+)", "StdErr": r" (?:-e ?|--error[= ])(\S+)"}
+_NOT_AN_ARRAY = "4294967294"  # What Slurm writes for %a in a plain job.
 
 
-class _JobFiles(Struct, frozen=True):
+class JobFiles(Struct, frozen=True):
     """What a job left on the disk."""
 
     record: WrapperRecord  # Empty unless the job is mulligan's.
@@ -54,10 +54,14 @@ def explain_job(job_id: str, log: str | None) -> Explanation:
     if log is None:
         log = ""
         remark = remark or "Its log was not found. If you have it, give it too."
-    # In a job that is not mulligan's, Slurm's messages are mixed into the log.
-    messages = files.record.messages or "\n".join(_SLURM_MESSAGE.findall(log))
-    evidence = classify.build_evidence(report, replace(files.record, messages=messages), NO_RESOURCES)
-    return Explanation(classify.with_log(evidence, files.record, log), remark)
+    return Explanation(gather_evidence(report, files.record, log), remark)
+
+
+def gather_evidence(report: SlurmReport, record: WrapperRecord, log: str) -> Evidence:
+    """Return the evidence of how a job ended. Unless it is mulligan's, Slurm's messages are mixed into its log."""
+    messages = record.messages or "\n".join(_SLURM_MESSAGE.findall(log))
+    evidence = classify.build_evidence(report, replace(record, messages=messages), NO_RESOURCES)
+    return classify.with_log(evidence, record, log)
 
 
 def _explain_unfinished(report: SlurmReport) -> Explanation:
@@ -95,21 +99,31 @@ def _find_reports(job_id: str) -> list[SlurmReport]:
     return sorted(filter(None, reports), key=lambda report: report.index or 0)
 
 
-def _find_files(report: SlurmReport) -> _JobFiles:
+def _find_files(report: SlurmReport) -> JobFiles:
     """Find a job's logs, and the wrapper's record if the job is mulligan's."""
     details = _job_details(report)
-    index = report.index or 0
-    batch = find_batch(details.get("WorkDir", "."))
-    if batch and batch.is_subject_of(report) and index in batch.members:
-        member = batch.members[index]
-        stdout = member.stdout and batch.resolve(member.stdout)
-        return _JobFiles(read_record(batch.directory, index), batch.resolve(member.log), stdout)
+    workdir = details.get("WorkDir", ".")
+    own_files = find_own_files(report, find_batch(workdir))
+    if own_files:
+        return own_files
+    raw_id = details.get("JobId", report.job).partition(" ")[0]
+    user = details.get("UserId", "").partition("(")[0]
     stdout_pattern = details.get("StdOut") or f"slurm-{report.id}.out"
-    stdout = _fill_pattern(stdout_pattern, report, details)
-    stderr = _fill_pattern(details.get("StdErr") or stdout_pattern, report, details)
+    stdout = os.path.join(workdir, fill_pattern(stdout_pattern, report, raw_id, user))
+    stderr = os.path.join(workdir, fill_pattern(details.get("StdErr") or stdout_pattern, report, raw_id, user))
     if not os.path.isfile(stderr):
-        return _JobFiles(WrapperRecord())
-    return _JobFiles(WrapperRecord(), stderr, stdout if stdout != stderr else None)
+        return JobFiles(WrapperRecord())
+    return JobFiles(WrapperRecord(), stderr, stdout if stdout != stderr else None)
+
+
+def find_own_files(report: SlurmReport, batch: Batch | None) -> JobFiles | None:
+    """Return the files of a job if it belongs to this batch of mulligan's Slurm backend."""
+    index = report.index or 0
+    if not (batch and batch.is_subject_of(report) and index in batch.members):
+        return None
+    member = batch.members[index]
+    stdout = member.stdout and batch.resolve(member.stdout)
+    return JobFiles(read_record(batch.directory, index), batch.resolve(member.log), stdout)
 
 
 def _job_details(report: SlurmReport) -> dict[str, str]:
@@ -135,16 +149,20 @@ def _accounting_fields(report: SlurmReport, **fields: str) -> dict[str, str]:
     return {}
 
 
-def _fill_pattern(pattern: str, report: SlurmReport, details: Mapping[str, str]) -> str:
+def fill_pattern(pattern: str, report: SlurmReport, raw_id: str, user: str) -> str:
     """Return the path that one of sbatch's filename patterns, such as `out-%j.txt`, stood for in this job."""
     values = {
-        "j": details.get("JobId", report.job).partition(" ")[0],
-        "A": report.job,
-        "a": str(report.index),
-        "x": report.name,
-        "u": details.get("UserId", "").partition("(")[0],
-        "N": next(expand_hosts(report.nodes or ""), ""),
-        "%": "%",
+        "j": raw_id,
+        "J": raw_id,
+        "A": report.job.partition("+")[0],
+        "a": _NOT_AN_ARRAY if report.index is None else str(report.index),
+        "n": "0",
+        "t": "0",
     }
-    path = re.sub(r"%(\d?)([jAaxuN%])", lambda match: values[match[2]].zfill(int(match[1] or 0)), pattern)
-    return os.path.join(details.get("WorkDir", "."), path)
+    words = {"x": report.name, "u": user, "N": next(expand_hosts(report.nodes or ""), ""), "s": "batch", "%": "%"}
+
+    def fill(match: re.Match[str]) -> str:
+        width, letter = match.groups()
+        return values[letter].zfill(int(width or 0)) if letter in values else words[letter]
+
+    return re.sub(r"%(\d?)([jJAantxuNs%])", fill, pattern)
