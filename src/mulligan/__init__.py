@@ -13,6 +13,7 @@ __all__ = [
     "AttemptResult",
     "Cause",
     "Diagnosis",
+    "Executor",
     "Growth",
     "Job",
     "JobResult",
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from mulligan.api.attempts import Attempt, attempts, no_waits
     from mulligan.api.decorator import retry
     from mulligan.api.diagnose import diagnose
+    from mulligan.api.executor.executor import Executor
     from mulligan.api.job import Job
     from mulligan.api.runs import run
     from mulligan.api.types import AttemptResult, Diagnosis, Growth, JobResult, Policy, Resources, Rule, RunResult
@@ -43,6 +45,7 @@ else:
         "mulligan.api.attempts": ("Attempt", "attempts", "no_waits"),
         "mulligan.api.decorator": ("retry",),
         "mulligan.api.diagnose": ("diagnose",),
+        "mulligan.api.executor.executor": ("Executor",),
         "mulligan.api.job": ("Job",),
         "mulligan.api.runs": ("run",),
         "mulligan.api.types": (

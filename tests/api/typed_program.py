@@ -61,3 +61,16 @@ async def main() -> None:
     mulligan.retry(backoff=5)  # type: ignore[call-overload]
     Training(name="a")  # type: ignore[call-arg]
     print(mulligan.absent)  # type: ignore[attr-defined]
+
+
+def scale(rate: float, *, steps: int = 1) -> float:
+    return rate * steps
+
+
+def sweep() -> None:
+    with mulligan.Executor(4, name="sweep", resources={"memory": "4G"}, retry=2) as pool:
+        assert_type(pool.submit(scale, 0.1, steps=2).result(), float)
+        assert_type(list(pool.map(scale, [0.1, 0.2])), list[float])
+        assert_type(pool.submit_command(["./plot.sh"], outputs="plot.png").result(), mulligan.JobResult)
+        pool.submit(scale, "fast")  # type: ignore[arg-type]
+    mulligan.Executor(resorces={})  # type: ignore[call-arg]

@@ -7,6 +7,9 @@ from typing import TypeVar
 
 from msgspec import Struct
 
+from mulligan.api.runs import job_result
+from mulligan.api.types import JobResult
+from mulligan.ledger.documents import job_document
 from mulligan.ledger.records import AttemptRecord, JobRecord
 from mulligan.ledger.run_store import RunStore
 from mulligan.ledger.why import explain_job
@@ -19,18 +22,23 @@ class JobOutcome(Struct, frozen=True):
     """A JobOutcome describes a job for which nothing more will happen: it has succeeded, or it will not."""
 
     name: str
+    group: str | None
     state: JobState
     succeeded: bool  # A job that is stale and may not run again has not, whatever its state.
     last_attempt: AttemptRecord | None
     log: str | None  # The last attempt's.
     why: str  # What `mulligan why` prints. It is empty after a success.
+    result: JobResult
 
     @classmethod
     def of(cls, store: RunStore, job: JobRecord) -> "JobOutcome":
-        last = store.attempts(job)[-1] if job.attempts else None
+        attempts = store.attempts(job)
+        last = attempts[-1] if attempts else None
+        log = store.layout.log(job, last) if last else None
         succeeded = job.state is JobState.SUCCEEDED and not job.stale
         why = "" if succeeded else str(explain_job(store, job))
-        return cls(job.name, job.state, succeeded, last, store.layout.log(job, last) if last else None, why)
+        result = job_result(job_document(store, job, attempts))
+        return cls(job.name, job.table_name, job.state, succeeded, last, log, why, result)
 
 
 class JobFuture(Future[T]):

@@ -71,9 +71,13 @@ def _signals_to_handle() -> tuple[int, ...]:
 
 def _result_of(store: RunStore) -> RunResult:
     with store.transaction(writes=False):
-        found = (job | {"state": str(job["state"])} for job in documents.job_documents(store))
-        jobs = {job["name"]: convert(job, JobResult, dec_hook=lambda _, path: Path(path)) for job in found}
+        jobs = {job["name"]: job_result(job) for job in documents.job_documents(store)}
         return RunResult(name=store.name, state=store.run().state.value, cost=store.cost(), jobs=jobs)
+
+
+def job_result(document: dict[str, Any]) -> JobResult:
+    """Return the public form of a job, from its JSON document."""
+    return convert(document | {"state": str(document["state"])}, JobResult, dec_hook=lambda _, path: Path(path))
 
 
 def check_name(name: str | None) -> None:

@@ -85,17 +85,16 @@ class RunClient:
         self._wake()
         return record
 
-    def put_job(self, job: Job, keys: Mapping[str, Any], again: bool = False) -> tuple[JobRecord, bool]:
-        """Add a job that `read_job` has read, or ask once more for the one of its name. Return also whether it is new.
+    def put_job(self, job: Job, keys: Mapping[str, Any], again: bool = False) -> None:
+        """Add a job that `read_job` has read, or ask once more for the one of its name.
 
         A known job takes the new keys, as if its jobs file had been edited. If it had given up it gets fresh budgets,
         and with `again` it starts over even if it had succeeded.
         """
         with self.store.transaction():
             record = self.store.job(job.name)
-            is_new = record is None
             if record is None:
-                record = self._insert(job, keys)
+                self._insert(job, keys)
             else:
                 self._admit(job)
                 if record.state in RETRIABLE:
@@ -106,7 +105,6 @@ class RunClient:
                 self.store.save_keys(record, keys)
                 self._raise_revision()
         self._wake()
-        return record, is_new
 
     def remove_jobs(self, jobs: Sequence[JobRecord]) -> None:
         """Take added jobs out of the plan, as if they had left the jobs file. `put_job` brings one back as it was."""

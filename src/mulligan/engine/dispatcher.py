@@ -46,6 +46,7 @@ class Dispatcher:
         self._first_attempts: defaultdict[str, LaunchQueue] = defaultdict(LaunchQueue)
         paced_pools = (name for name, pool in run.pools.items() if pool.launch_interval)
         self._last_launch = {name: run.store.last_launch(name) or -inf for name in paced_pools}
+        self._max_running = run.store.run().source.max_running or inf
         self._now = -inf  # The time of the present step.
         self.awaited_runs: set[int] = set()  # The ids of the runs with an attempt that holds an output of this one.
 
@@ -223,6 +224,8 @@ class Dispatcher:
         return not self._is_full(pool) and self._opens_at(pool) <= self._now
 
     def _is_full(self, pool: Pool) -> bool:
+        if len(self._run.live) >= self._max_running:
+            return True
         return pool.max_running is not None and self._run.live_by_pool[pool.name] >= pool.max_running
 
     def _opens_at(self, pool: Pool) -> float:

@@ -103,7 +103,7 @@ class OpenRun:
         """Start a run that `open` never continues, beside any others of the source. It still learns from those."""
         plan = read_plan(source, caller)
         with Ledger.create(state_directory) as ledger:
-            store, lease = runs.start_run(ledger, source, plan, " unnamed", slots)
+            store, lease = runs.start_run(ledger, source, plan, runs.UNNAMED, slots)
             with lease:
                 yield cls(ledger, store, lease, plan, caller)
 

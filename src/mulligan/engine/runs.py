@@ -22,6 +22,8 @@ from mulligan.spec.jobs_file import is_sbatch_source
 
 Say = Callable[[str], None]
 
+UNNAMED = " unnamed"  # It ends the identity of a run that is never continued.
+
 
 # Finding a run.
 

@@ -238,6 +238,7 @@ class PlanSource(Struct, frozen=True, omit_defaults=True):
     # Each of dsub's flags with one value, as typed, for `spec.dsub` to read. The value of `tasks` is its range.
     dsub: tuple[tuple[str, str], ...] = ()
     accepts_jobs: bool = False  # Jobs will be added to the live run, so the source need have none of its own.
+    max_running: int | None = None  # The most attempts at once, in all pools together.
 
     def dsub_values(self, *flags: str) -> list[str]:
         """Return the values that were given to any of these dsub flags, in the order typed."""
