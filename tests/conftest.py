@@ -33,5 +33,5 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(items):
-    """The longest goes first, or it would be left to run alone at the end."""
-    items.sort(key=lambda item: item.path.name != "test_kills.py")
+    """The longest go first, or they would be left to run alone at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_kills.py", "test_on_slurm.py"))

@@ -1,4 +1,4 @@
-"""Failures inside Snakemake's reports. tests/sdks/with_snakemake.py runs the real Snakemake."""
+"""Failures inside Snakemake's reports. tests/integrations/snakemake runs the real Snakemake."""
 
 import pytest
 

@@ -13,7 +13,7 @@ ipython8 := "ipython==8.*" py4j ipykernel papermill nbconvert
 .PHONY: test
 .PRECIOUS: .venv/%/installed
 
-test: test-flytekit test-flyte test-dsub test-ipython7 test-ipython8
+test: test-snakemake test-flytekit test-flyte test-dsub test-ipython7 test-ipython8
 
 test-%: .venv/%/installed
 	.venv/$*/bin/pytest --quiet --confcutdir . with_$(patsubst ipython%,ipython,$*).py

@@ -1,0 +1,116 @@
+"""Letting the same command go on after Snakemake was killed, without running a job twice or trusting an outdated one.
+
+Snakemake stops at a stale lock or an incomplete output before it makes an executor, and its interface has no earlier
+hook. So one method of its DAG is wrapped. This module holds every use of Snakemake's private names.
+"""
+
+import os
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from snakemake.dag import DAG
+from snakemake.io import is_flagged
+
+from mulligan.engine.digests import digest
+from mulligan.integrations.snakemake import requests
+from mulligan.ledger.lease import is_driven
+from mulligan.ledger.ledger import STATE_DIRECTORY, Ledger
+
+RUN_NAME = "snakemake"
+LOCK_RECORD = requests.DIRECTORY / "lock"
+_LOCKS = "locks"
+
+
+@cache
+def install() -> None:
+    """Have Snakemake ask again for every job that an earlier one left pending, and not stop at what those left."""
+    check_incomplete = DAG.check_incomplete
+
+    async def resume(dag: Any) -> None:
+        executor = getattr(dag.workflow.executor_plugin, "name", None)
+        if executor == "mulligan":
+            _remove_stale_lock(dag.workflow.persistence)
+        outputs = _unrecorded_outputs(dag.workflow.persistence) if executor in ("mulligan", "dryrun") else set()
+        dag.forcefiles.update(outputs)
+        if not (outputs and outputs.issuperset(await dag.incomplete_files())):
+            await check_incomplete(dag)
+
+    DAG.check_incomplete = resume
+
+
+def _unrecorded_outputs(persistence: Any) -> set[str]:
+    """Return the outputs of the pending requests, unless Snakemake has since recorded them, as after `--touch`.
+
+    Even a finished one is asked for again. Snakemake would otherwise take it as current, whatever rule had made it.
+    """
+    outputs = set()
+    for request, asked_at in requests.pending():
+        for output in request.outputs:
+            record = persistence._read_record(output)
+            if not record or (record.endtime or 0) <= asked_at:
+                outputs.add(output)
+    return outputs
+
+
+def state_directory() -> str:
+    return os.environ.get("MULLIGAN_STATE") or STATE_DIRECTORY
+
+
+def record_lock(persistence: Any) -> None:
+    """Note that Snakemake's present lock belongs to this run, and so is stale once that has no controller."""
+    requests.DIRECTORY.mkdir(parents=True, exist_ok=True)
+    LOCK_RECORD.write_text(_describe_lock(persistence))
+
+
+def _describe_lock(persistence: Any) -> str:
+    taken_at = [path.stat().st_mtime_ns for path in persistence.path.glob(f"{_LOCKS}/*")]
+    return str(digest(sorted(persistence._read_locks()), sorted(taken_at)))
+
+
+def _remove_stale_lock(persistence: Any) -> None:
+    is_ours = LOCK_RECORD.exists() and LOCK_RECORD.read_text() == _describe_lock(persistence)
+    if is_ours and Ledger.exists_in(state_directory()):
+        with Ledger(state_directory()) as ledger:
+            if not any(is_driven(ledger.store_of(run), run) for run in ledger.runs(RUN_NAME)):
+                persistence.cleanup_locks()
+                (persistence.path / _LOCKS).mkdir(exist_ok=True)  # Snakemake makes it only as it starts.
+
+
+async def version_of(workflow: Any, members: list[Any]) -> int:
+    """Digest what Snakemake reruns these jobs for: their code, parameters, software, and the times of their inputs."""
+    persistence = workflow.persistence
+    made_here = {output for job in members for output in job.output}
+    parts = []
+    for job in members:
+        rule = job.rule
+        code = persistence._code(rule) or ""
+        config = workflow.config if "config" in code else None
+        parts.append(repr((rule.name, sorted(job.wildcards_dict.items()), rule.wrapper, code, config)))
+        parts.append(repr((persistence._params(job), persistence._software_stack_hash(job))))
+        parts.append(repr([str(file) for file in [*persistence._input(job), *job.output]]))
+        for file in job.input:
+            is_ignored = file in made_here or file.is_ancient or is_flagged(file, "sourcecache_entry")
+            if not is_ignored and await file.exists():
+                parts.append(f"{file} {(await file.mtime()).local_or_storage(follow_symlinks=True)}")
+        if script := rule.script or rule.notebook:
+            with suppress(OSError):  # A script at a URL has no time.
+                parts.append(str(os.path.getmtime(job._path_to_source_file(script).get_path_or_uri(secret_free=True))))
+    cache_path = str(workflow.sourcecache.runtime_cache_path)  # Each invocation has another.
+    return digest(sorted(part.replace(cache_path, "") for part in parts))
+
+
+def is_forced(dag: Any, job: Any) -> bool:
+    """Return whether the command line forces a job to run, as `--forcerun` does."""
+    settings = dag.workflow.dag_settings
+    files = [*settings.forcerun, *(dag.targetfiles if settings.forcetargets else ())]
+    forced_paths = {os.path.abspath(file) for file in files}
+    return job.rule in dag.forcerules or any(os.path.abspath(output) in forced_paths for output in job.output)
+
+
+async def has_whole_outputs(persistence: Any, job: Any, members: list[Any], name: str) -> bool:
+    """Return whether a job's outputs are all there, and nothing but the job of this name has marked them as begun."""
+    exist = [await output.exists() for output in job.output]
+    unclaimed = [member for member in members if name not in persistence.external_jobids(member)]
+    incomplete = [await persistence.incomplete(member) for member in unclaimed]
+    return all(exist) and not any(incomplete)
