@@ -1,5 +1,6 @@
 """Making an audit: reading the history, as many steps and logs as the bounds allow, and summing up each workload."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
@@ -140,10 +141,14 @@ def _find_causes(
 ) -> dict[PastAttempt, Finding]:
     """Diagnose each failed attempt. Logs are looked for only for some, and none is kept in memory."""
     finder = LogFinder(attempts)
-    findings = {each: find_cause(each, finder.find(each, log_length), was_log_sought=True) for each in with_logs}
+    environment = dict(os.environ)  # Masking reads it all for each line, and os.environ is slow to read.
+    findings = {}
+    for attempt in with_logs:
+        log = finder.find(attempt, log_length)
+        findings[attempt] = find_cause(attempt, log, environment, was_log_sought=True)
     for attempt in attempts:
         if attempt.failed and attempt not in findings:
-            findings[attempt] = find_cause(attempt, None, was_log_sought=False)
+            findings[attempt] = find_cause(attempt, None, environment, was_log_sought=False)
     return findings
 
 

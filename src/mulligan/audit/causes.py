@@ -1,7 +1,7 @@
 """Diagnosing a failed attempt from what accounting says of it, and from its log if there is one."""
 
-import os
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 
 from msgspec import Struct
@@ -14,6 +14,7 @@ from mulligan.backends.slurm.history import PastAttempt
 from mulligan.backends.slurm.wrapper import WrapperRecord
 from mulligan.diagnosis import diagnose
 from mulligan.diagnosis.classify import GUESS_ADVICE
+from mulligan.diagnosis.lines import Environments
 from mulligan.model.evidence import Basis, Cause, Evidence, Verdict
 from mulligan.model.resources import MINUTE, Resources, format_duration
 from mulligan.model.text import mask
@@ -51,13 +52,16 @@ def needs_log(attempt: PastAttempt) -> bool:
     return not (is_explained or attempt.is_interactive)
 
 
-def find_cause(attempt: PastAttempt, log: Log | None, was_log_sought: bool) -> Finding:
-    """Diagnose a failed attempt. With no log and no telling state, it is `unknown`, and the evidence says why."""
+def find_cause(attempt: PastAttempt, log: Log | None, environment: Mapping[str, str], was_log_sought: bool) -> Finding:
+    """Diagnose a failed attempt. With no log and no telling state, it is `unknown`, and the evidence says why.
+
+    The secrets in `environment` are masked.
+    """
     evidence = _gather(attempt, log)
     if log:
         arguments = command_of(attempt.submit_line).split()[1:][-_MAX_OWN_VALUES:]
-        finding = _diagnose(evidence, (attempt.name, *arguments))
-        finding = replace(finding, log=mask(log.path, os.environ))
+        finding = _diagnose(evidence, (attempt.name, *arguments), (environment,))
+        finding = replace(finding, log=mask(log.path, environment))
     else:
         finding = _diagnose_without_log(evidence)
     if finding.cause in _MAY_HIDE_A_WARNING and _was_stopped_near_its_limit(attempt):
@@ -95,9 +99,9 @@ def _gather(attempt: PastAttempt, log: Log | None) -> Evidence:
     return evidence
 
 
-def _diagnose(evidence: Evidence, own_values: tuple[str, ...] = ()) -> Finding:
+def _diagnose(evidence: Evidence, own_values: tuple[str, ...] = (), environments: Environments = ()) -> Finding:
     """Return the diagnosis as a finding, whose evidence is empty if there is none."""
-    diagnosis = diagnose(evidence, own_values=own_values, environments=[os.environ])
+    diagnosis = diagnose(evidence, own_values=own_values, environments=environments)
     return Finding(
         cause=diagnosis.cause,
         evidence="" if diagnosis.basis is Basis.NOTHING else diagnosis.evidence,

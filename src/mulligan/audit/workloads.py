@@ -39,11 +39,12 @@ def group_workloads(attempts: Sequence[PastAttempt]) -> list[tuple[str, list[Pas
         alike[user, _VARYING.sub("*", name)].append(name)
     workloads: list[tuple[str, list[PastAttempt]]] = []
     attempts_by_name = {}
+    environment = dict(os.environ)
     for (user, _), members in alike.items():
         is_merged = len(members) >= _MIN_NAMES_TO_MERGE
         for position, name in enumerate(members):
             if not (is_merged and position):
-                masked = mask(name, os.environ)  # Without its numbers, a secret would no longer be recognised.
+                masked = mask(name, environment)  # Without its numbers, a secret would no longer be recognised.
                 workloads.append((_VARYING.sub("*", masked) if is_merged else masked, []))
             attempts_by_name[user, name] = workloads[-1][1]
     for key, attempt in zip(names, attempts, strict=True):
