@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
+from itertools import count
 from math import inf
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar, overload
@@ -30,9 +31,11 @@ from mulligan.api.run_server import RunServer
 from mulligan.api.runs import check_name
 from mulligan.engine.client import read_job
 from mulligan.engine.open_run import Caller, OpenRun
+from mulligan.engine.plans import plan_from
 from mulligan.ledger.ledger import STATE_DIRECTORY
 from mulligan.model.errors import InputError
-from mulligan.model.jobs import PlanSource
+from mulligan.model.jobs import JobSpec, PlanSource
+from mulligan.spec.jobs_file import read_source
 from mulligan.spec.nodes import as_written
 
 T = TypeVar("T")
@@ -82,6 +85,7 @@ class BackgroundRun:
         threading.Thread(target=control, name="mulligan-controller", daemon=True).start()
         self._run = opened.result()
 
+        self.id = self._run.store.id
         self.plan = self._run.plan
         self.directory = self._run.store.layout.directory  # The run's own, which `mulligan clean` removes with it.
         self.command = self._run.store.command  # It gives the command line that applies a verb to this run.
@@ -140,6 +144,16 @@ class BackgroundRun:
             requests.submissions.append(Submission(job, keys, again, future))
         return future
 
+    def usual_spec(self) -> JobSpec:
+        """Return the spec of a job that has only the defaults, or raise InputError if those leave it nowhere to run."""
+        return read_job(self.plan, "a call", {"run": "true"}, None)[0].spec
+
+    def open_group(self, name: str) -> str:
+        """Return a group of this name, numbered if the last one was held. The program may have mended the cause."""
+        groups = (f"{name} ({number})" if number > 1 else name for number in count(1))
+        with self._requests.lock:
+            return next(group for group in groups if group not in self._requests.held_groups)
+
     @contextmanager
     def batch(self) -> Iterator[None]:
         """Add the jobs that are submitted within the block in one transaction, so that Slurm gets them as an array."""
@@ -196,6 +210,14 @@ class BackgroundRun:
             requests.must_interrupt = True
         self._join()
 
+    def leave(self) -> bool:
+        """Give the run up with every attempt running on, and return whether it has jobs for another controller."""
+        self.flush()
+        with self._requesting() as requests:
+            requests.must_leave = bool(requests.futures)
+        self.close()
+        return requests.must_leave
+
     @contextmanager
     def _requesting(self) -> Iterator[Requests]:
         """Hold the requests' lock for the block, and then wake the controller."""
@@ -240,6 +262,13 @@ class BackgroundRun:
             for barrier in requests.barriers:
                 barrier.set()
         self._notices.put(None)
+
+
+def read_settings(settings: Settings) -> dict[str, Any]:
+    """Return the top-level keys of settings, for a front end that adds to them. A mistake is reported with its line."""
+    source = _source_of(settings, "settings")
+    plan_from(source)
+    return {key: node.plain() for key, node in read_source(source, []).keys.items()}
 
 
 def _source_of(settings: Settings, name: str) -> PlanSource:

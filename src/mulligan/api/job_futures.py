@@ -22,7 +22,6 @@ class JobOutcome(Struct, frozen=True):
     """A JobOutcome describes a job for which nothing more will happen: it has succeeded, or it will not."""
 
     name: str
-    group: str | None
     state: JobState
     succeeded: bool  # A job that is stale and may not run again has not, whatever its state.
     last_attempt: AttemptRecord | None
@@ -38,7 +37,7 @@ class JobOutcome(Struct, frozen=True):
         succeeded = job.state is JobState.SUCCEEDED and not job.stale
         why = "" if succeeded else str(explain_job(store, job))
         result = job_result(job_document(store, job, attempts))
-        return cls(job.name, job.table_name, job.state, succeeded, last, log, why, result)
+        return cls(job.name, job.state, succeeded, last, log, why, result)
 
 
 class JobFuture(Future[T]):

@@ -35,8 +35,10 @@ class Requests(Struct):
     submissions: list[Submission] = []
     cancellations: set[str] = set()
     barriers: list[threading.Event] = []  # Each is set once the controller has acted on the requests before it.
+    held_groups: set[str] = set()
     open_batches: int = 0  # While there are any, no request is taken up.
     is_closing: bool = False
     is_complete: bool = True  # The program asked for all of its jobs before it closed the run.
     must_interrupt: bool = False
+    must_leave: bool = False
     error: RunClosedError | None = None  # Why the controller has left.

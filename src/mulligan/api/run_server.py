@@ -87,6 +87,9 @@ class RunServer(LoggingObserver):
             super().on_attempt_ended(job, attempt)
 
     def on_job_finished(self, job: JobRecord) -> None:
+        if job.state is JobState.HELD and job.table_name:
+            with self._requests.lock:
+                self._requests.held_groups.add(job.table_name)
         if job.name in self._awaited:
             self._settle(job.name, JobOutcome.of(self._store, job))
 
@@ -96,6 +99,8 @@ class RunServer(LoggingObserver):
                 self._mark_running(node.record.name)
         self._catch_up_on_known_jobs()
         self._pass_barriers()
+        if self._requests.must_leave:
+            raise _Leave
         if not self._requests.must_interrupt:
             self._take_requests()
         elif not self._has_interrupted:

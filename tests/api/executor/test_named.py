@@ -197,3 +197,10 @@ def test_another_users_pickle_is_not_loaded(here):
     first = named(os.getpid)
     os.chown(next(here.path.rglob("answer.1")), 24680, 24680)
     assert named(os.getpid) != first
+
+
+def test_the_example_cures_its_failure_and_is_not_run_twice(project):
+    example = Path(__file__).parents[3] / "examples/executor/sweep.py"
+    assert [run_program(project, example) for _ in range(2)] == ["[10, 20, 130]"] * 2
+    causes = [[attempt["cause"] for attempt in job["attempts"]] for job in project.status()["jobs"]]
+    assert causes == [[None], [None], ["memory", None]]

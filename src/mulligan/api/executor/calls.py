@@ -21,7 +21,6 @@ from mulligan.api.executor.stores import CallStore, FileStore, ScriptStore, remo
 from mulligan.api.job_futures import JobOutcome
 from mulligan.api.types import JobResult
 from mulligan.backends.registry import shares_a_disk
-from mulligan.engine.client import read_job
 from mulligan.model.states import JobState
 from mulligan.spec.nodes import as_written
 
@@ -46,7 +45,6 @@ class Calls:
         self._newest_result = 0.0  # When the latest attempt was launched whose files a later command may read.
         self._lock = threading.Lock()
         self._counts = Counter[str]()  # The calls so far: of each identity, or without a name, of each function.
-        self._holds = Counter[str]()  # How often each function's calls have been held.
         self.is_finishing = False
 
         self.run = BackgroundRun(
@@ -82,9 +80,9 @@ class Calls:
         return self.run.submit(
             f"{label}/{number}",
             keys | self._store.save(call_id, call),
-            self._group(label),
+            self.run.open_group(label),
             again=lambda outcome: not self._store.has_answer(call_id, outcome),
-            conclude=partial(self._conclude_call, label, call_id, call.classes),
+            conclude=partial(self._conclude_call, call_id, call.classes),
         )
 
     def submit_command(
@@ -98,9 +96,9 @@ class Calls:
         return self.run.submit(
             f"{label}/{self._number(label, '', what_runs)}",
             keys,
-            self._group(label),
+            self.run.open_group(label),
             again=lambda outcome: bool(outcome.last_attempt and outcome.last_attempt.created < newest_result),
-            conclude=partial(self._conclude_command, label, command),
+            conclude=partial(self._conclude_command, command),
         )
 
     def finish(self, error_type: type[BaseException] | None = None, wait: bool = True) -> None:
@@ -120,7 +118,7 @@ class Calls:
             raise
 
     def _open_store(self, python: str) -> CallStore:
-        spec = read_job(self.run.plan, "a call", {"run": "true"}, None)[0].spec
+        spec = self.run.usual_spec()
         has_disk = all(shares_a_disk(step.pool.backend) for step in spec.ladder)
         usual_python = sys.executable if has_disk and not spec.image else "python3"
         remove_abandoned_calls(self.run.state_directory)
@@ -143,21 +141,15 @@ class Calls:
             return str(place)
         return digest if place == 1 else f"{digest}-{place}"
 
-    def _group(self, label: str) -> str:
-        """Return a function's group. It gets a new one after a hold, since the program may have mended the cause."""
-        return f"{label} ({self._holds[label] + 1})" if self._holds[label] else label
-
-    def _note(self, label: str, outcome: JobOutcome, is_call: bool) -> None:
+    def _note(self, outcome: JobOutcome, is_call: bool) -> None:
         """Take in what a job's outcome means for later ones."""
-        if outcome.state is JobState.HELD and outcome.group == self._group(label):
-            self._holds[label] += 1
         attempt = outcome.last_attempt
         # Commands that an earlier program ran side by side must not outdate one another as they are found.
         if attempt and outcome.succeeded and (is_call or attempt.created >= self._opened_at):
             self._newest_result = max(self._newest_result, attempt.created)
 
-    def _conclude_call(self, label: str, call_id: str, classes: Sequence[type], outcome: JobOutcome) -> Any:
-        self._note(label, outcome, is_call=True)
+    def _conclude_call(self, call_id: str, classes: Sequence[type], outcome: JobOutcome) -> Any:
+        self._note(outcome, is_call=True)
         try:
             with self._store.open_answer(call_id, outcome) or nullcontext() as answer:
                 return answers.value_of(outcome, answer, classes)
@@ -168,8 +160,8 @@ class Calls:
             if not self._is_named and outcome.state is not JobState.HELD:
                 self._store.discard(call_id)
 
-    def _conclude_command(self, label: str, command: str | Sequence[str], outcome: JobOutcome) -> JobResult:
-        self._note(label, outcome, is_call=False)
+    def _conclude_command(self, command: str | Sequence[str], outcome: JobOutcome) -> JobResult:
+        self._note(outcome, is_call=False)
         return answers.result_of_command(outcome, command)
 
     def _clean_up(self, _: object) -> None:

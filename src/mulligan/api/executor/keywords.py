@@ -64,12 +64,17 @@ def check_keys(keys: Mapping[str, Any], known: type, owner: str) -> None:
 
 
 def settings_of(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the jobs file that an Executor's keywords stand for, with rules for the causes that a worker names."""
+    """Return the jobs file that an Executor's keywords stand for."""
     check_keys(keys, ExecutorKeys, "Executor")
     defaults = {name: value for name, value in keys.items() if name in _JobKeys.__annotations__}
-    own_rules = defaults.get("rules") or []
-    patterns = {cause: f"(?m)^.*{re.escape(CAUSE_MARK.format(cause))}$" for cause in Cause}
-    worker_rules = [{"log": pattern, "exit_code": 1, "cause": cause} for cause, pattern in patterns.items()]
-    rules = [*own_rules, *worker_rules] if isinstance(own_rules, list | tuple) else [own_rules, *worker_rules]
     top_keys = {name: value for name, value in keys.items() if name not in defaults}
-    return {**top_keys, "defaults": {**defaults, "rules": rules}}
+    return {**top_keys, "defaults": with_worker_rules(defaults)}
+
+
+def with_worker_rules(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Add a rule for each cause that a worker can name, after the user's own."""
+    own = defaults.get("rules") or []
+    rules = list(own) if isinstance(own, list | tuple) else [own]
+    for cause in Cause:
+        rules.append({"log": f"(?m)^.*{re.escape(CAUSE_MARK.format(cause))}$", "exit_code": 1, "cause": cause})
+    return {**defaults, "rules": rules}

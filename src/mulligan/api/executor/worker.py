@@ -137,7 +137,7 @@ def _answer(request: dict[str, Any], stream: IO[bytes], send: Callable[[Callable
                 send(lambda file: _write_answer(file, trace, raised, classes))  # noqa: B023
                 break
         sys.stdout.flush()
-        print(trace + _cause_line(error, trace), end="", file=sys.__stderr__, flush=True)
+        print(trace + cause_line(error, trace), end="", file=sys.__stderr__, flush=True)
         raise SystemExit(1) from None
 
 
@@ -161,7 +161,7 @@ def _load_call(request: dict[str, Any], stream: IO[bytes], classes: list[type]) 
     return call
 
 
-def _cause_line(error: BaseException, trace: str) -> str:
+def cause_line(error: BaseException, trace: str) -> str:
     """Return a line that gives the cause, if the exception shows more than its traceback does, as by its class."""
     if isinstance(error, CallError):
         return f"{error} {CAUSE_MARK.format('config')}\n"
