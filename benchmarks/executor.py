@@ -16,7 +16,7 @@ import mulligan
 with mulligan.Executor({keywords}) as pool:
     assert list(pool.map(lambda x: x + 1, range({calls}))) == list(range(1, {calls} + 1))
 """
-# submitit's local executor starts whatever it is given, so the program keeps to two, and polls far faster than submitit.
+# submitit's local executor starts whatever it is given, so the program keeps to two, and polls every 5 ms.
 SUBMITIT_LOCAL = """
 import submitit, time
 executor = submitit.LocalExecutor("logs")

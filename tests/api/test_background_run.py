@@ -5,6 +5,7 @@ import pytest
 from mulligan import MulliganError
 from mulligan.api.background_run import BackgroundRun, RunClosedError
 from mulligan.engine.controller import Controller
+from mulligan.engine.loader import RunLoader
 from support import logged, until, wait_until
 
 pytestmark = pytest.mark.slow
@@ -18,6 +19,7 @@ def test_each_job_gets_its_outcome_and_one_that_gave_up_says_why(here):
     assert not bad.result().succeeded
     assert bad.result().why == here("why", "bad").stdout.rstrip()
     assert "KeyError: 3" in bad.result().why
+    assert "run its program again" in here("status").stdout
 
 
 def test_a_named_run_reuses_a_success_and_tries_a_failure_again(here):
@@ -98,3 +100,19 @@ def test_settings_come_from_a_jobs_file_without_jobs(here):
     here.write("settings.yaml", "jobs: {own: {run: 'true'}}")
     with pytest.raises(MulliganError, match="cannot have jobs"):
         BackgroundRun("settings.yaml")
+
+
+def test_finished_jobs_that_are_asked_for_one_by_one_do_not_each_load_the_run(here, monkeypatch):
+    def ask(**defaults):
+        with BackgroundRun({"defaults": defaults}, name="kept") as run:
+            assert all(run.submit(str(number), logged()).result().succeeded for number in range(20))
+
+    ask()
+    loads = []
+    build = RunLoader._build
+    monkeypatch.setattr(RunLoader, "_build", lambda *args: loads.append(1) or build(*args))
+    ask()
+    assert len(loads) < 10
+    assert (len(here.lines("ran")), len(here.states())) == (20, 20)
+    ask(env={"MODE": "new"})
+    assert len(here.lines("ran")) == 40

@@ -73,7 +73,7 @@ class BackgroundRun:
         `patience` seconds, in which nothing else was asked for, the live jobs that nobody has asked for make way.
         """
         check_name(name)
-        source = replace(_source_of(settings or {}, name or label), max_running=max_running)
+        source = replace(_source_of(settings or {}, name or label), max_running=max_running, is_from_program=True)
         self.state_directory = os.path.abspath(state or os.environ.get("MULLIGAN_STATE") or STATE_DIRECTORY)
         open_run = partial(OpenRun.open, fresh=fresh) if name else OpenRun.start
         self._open = partial(open_run, source, self.state_directory, Caller(observer=LoggingObserver()), slots=slots)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from mulligan.api.job_futures import JobFuture, JobOutcome
 from mulligan.api.job_requests import Requests, RunClosedError, Submission
 from mulligan.api.logging_observer import LoggingObserver
+from mulligan.api.replays import Replays
 from mulligan.engine import operations
 from mulligan.engine.bundle_snapshots import bundle_store, take_snapshots
 from mulligan.engine.client import RunClient
@@ -48,6 +49,7 @@ class RunServer(LoggingObserver):
         self._requests = requests
         self._notify = notify
         self._patience = patience
+        self._replays = Replays(client)
 
         self._awaited: dict[str, JobFuture[Any]] = {}  # The futures whose jobs are in the ledger.
         self._known: list[str] = []  # The jobs just asked for that the run already had, which may get no event.
@@ -91,6 +93,7 @@ class RunServer(LoggingObserver):
             with self._requests.lock:
                 self._requests.held_groups.add(job.table_name)
         if job.name in self._awaited:
+            self._replays.on_job_finished(job)
             self._settle(job.name, JobOutcome.of(self._store, job))
 
     def on_tick(self, counts: Counter[JobState], live: Collection[JobNode]) -> None:
@@ -139,6 +142,7 @@ class RunServer(LoggingObserver):
             with self._store.transaction():
                 postponed = [submission for submission in submissions if not self._put(submission)]
                 self._cancel(cancellations)
+        self._replays.put_back(only_if_due=not is_closing)
         if postponed:
             with requests.lock:
                 requests.submissions[:0] = postponed
@@ -161,6 +165,10 @@ class RunServer(LoggingObserver):
             again = bool(known and known.state is JobState.SUCCEEDED and again(JobOutcome.of(self._store, known)))
         self._awaited[name] = submission.future
         try:
+            if known and known.removed and not again and self._replays.is_current(submission, known):
+                self.on_job_finished(known)
+                return True
+            self._replays.put_back()  # This job may need one of those.
             self._renew_snapshot(submission.job)
             self._client.put_job(submission.job, submission.keys, again)
         except InputError as error:

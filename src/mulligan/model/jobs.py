@@ -239,6 +239,7 @@ class PlanSource(Struct, frozen=True, omit_defaults=True):
     dsub: tuple[tuple[str, str], ...] = ()
     accepts_jobs: bool = False  # Jobs will be added to the live run, so the source need have none of its own.
     max_running: int | None = None  # The most attempts at once, in all pools together.
+    is_from_program: bool = False  # A program adds the jobs, and asks for them again each time that it runs.
 
     def dsub_values(self, *flags: str) -> list[str]:
         """Return the values that were given to any of these dsub flags, in the order typed."""

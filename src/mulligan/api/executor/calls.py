@@ -94,7 +94,7 @@ class Calls:
         what_runs = {name: keys.get(name) for name in ("run", "env", "workdir", "inputs", "outputs", "image")}
         newest_result = self._newest_result
         return self.run.submit(
-            f"{label}/{self._number(label, '', what_runs)}",
+            f"{label}/{self._number(label, os.path.expandvars(json.dumps(command)), what_runs)}",
             keys,
             self.run.open_group(label),
             again=lambda outcome: bool(outcome.last_attempt and outcome.last_attempt.created < newest_result),

@@ -11,7 +11,6 @@ import marshal
 import operator
 import pickle
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -171,13 +170,14 @@ class _CanonicalPickler(_CallPickler):
         """Without `opens_sets`, a set of objects counts only by its size, so that sorting a set cannot loop."""
         super().__init__(file)
         self._opens_sets = opens_sets
+        self._strings: dict[str, str] = {}
         self._sorted_sets: dict[int, tuple[object, list[object]]] = {}  # By id. Holding the set keeps that its own.
 
     def persistent_id(self, obj: Any) -> object:
         """Return what stands for an object, or None. Only this hook sees the built-in types."""
         kind = type(obj)
         if kind is str:  # A pickle shows whether equal strings are one object.
-            return "" if obj in _DYNAMIC_CLASS_TRACKER_BY_ID else sys.intern(obj)
+            return "" if obj in _DYNAMIC_CLASS_TRACKER_BY_ID else self._strings.setdefault(obj, obj)
         if kind is CodeType:
             return "code", _CODE_FIELDS(obj)
         if kind is set or kind is frozenset:

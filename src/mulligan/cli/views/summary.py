@@ -116,10 +116,12 @@ def _next_steps(store: RunStore, hints: Hints, groups: list[FailureGroup]) -> It
         job = store.job(example)
         if job and job.attempts:
             yield "Read a log:", hints.command("logs", job.name)
+    # A program's jobs hold its code as it was, so `retry` would not see a fix.
+    again = "run its program again" if run.source.is_from_program else hints.command("retry")
     if counts[JobState.CANCELLED] and not groups:
-        yield "Run what was cancelled:", hints.command("retry")
+        yield "Run what was cancelled:", again
     elif groups or (counts[JobState.HELD] and run.ended):
-        yield "Once fixed:", hints.command("retry")
+        yield "Once fixed:", again
     if any(store.stale_jobs()):
         yield "Run what is stale:", hints.command("retry --force")
         yield "Or take it as it is:", hints.command("accept")
