@@ -31,11 +31,9 @@ from mulligan.api.run_server import RunServer
 from mulligan.api.runs import check_name
 from mulligan.engine.client import read_job
 from mulligan.engine.open_run import Caller, OpenRun
-from mulligan.engine.plans import plan_from
 from mulligan.ledger.ledger import STATE_DIRECTORY
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import JobSpec, PlanSource
-from mulligan.spec.jobs_file import read_source
 from mulligan.spec.nodes import as_written
 
 T = TypeVar("T")
@@ -73,7 +71,7 @@ class BackgroundRun:
         `patience` seconds, in which nothing else was asked for, the live jobs that nobody has asked for make way.
         """
         check_name(name)
-        source = replace(_source_of(settings or {}, name or label), max_running=max_running, is_from_program=True)
+        source = replace(source_of(settings or {}, name or label), max_running=max_running, is_from_program=True)
         self.state_directory = os.path.abspath(state or os.environ.get("MULLIGAN_STATE") or STATE_DIRECTORY)
         open_run = partial(OpenRun.open, fresh=fresh) if name else OpenRun.start
         self._open = partial(open_run, source, self.state_directory, Caller(observer=LoggingObserver()), slots=slots)
@@ -264,14 +262,8 @@ class BackgroundRun:
         self._notices.put(None)
 
 
-def read_settings(settings: Settings) -> dict[str, Any]:
-    """Return the top-level keys of settings, for a front end that adds to them. A mistake is reported with its line."""
-    source = _source_of(settings, "settings")
-    plan_from(source)
-    return {key: node.plain() for key, node in read_source(source, []).keys.items()}
-
-
-def _source_of(settings: Settings, name: str) -> PlanSource:
+def source_of(settings: Settings, name: str) -> PlanSource:
+    """Return the source of a run that has these settings, and no jobs of its own."""
     if isinstance(settings, Mapping):
         document = json.dumps(as_written(settings, "the settings"))
         return PlanSource(os.getcwd(), document=document, name=name, accepts_jobs=True)

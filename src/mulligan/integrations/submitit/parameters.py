@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,9 +10,9 @@ from typing import Any
 from submitit.core.job_environment import JobEnvironment
 from submitit.slurm.slurm import SlurmExecutor
 
-from mulligan.api.background_run import Settings, read_settings
+from mulligan.api.background_run import Settings
 from mulligan.api.executor.keywords import with_worker_rules
-from mulligan.backends.registry import shares_a_disk
+from mulligan.integrations.settings import read_shared_disk_settings
 from mulligan.integrations.submitit.worker import NOT_RESUMED
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import JobSpec
@@ -27,9 +26,8 @@ _NOT_OPTIONS = (
 
 
 def run_settings(settings: Settings | None) -> dict[str, Any]:
-    """Return the settings of a run. Without pools, jobs go to Slurm wherever there is an sbatch."""
-    backend = "slurm" if shutil.which("sbatch") else "local"
-    keys = {"pools": {backend: {"backend": backend}}} | read_settings(settings or {})
+    """Return the settings of a run, with the rules by which its workers name causes."""
+    keys = read_shared_disk_settings(settings or {}, "submitit's folder")
     return keys | {"defaults": with_worker_rules(keys.get("defaults") or {})}
 
 
@@ -50,8 +48,6 @@ def count_tasks(slurm: Mapping[str, Any]) -> int:
 def job_keys(slurm: Mapping[str, Any], usual: JobSpec, folder: Path, python: str | None) -> dict[str, Any]:
     """Return the keys that the jobs of one submission share. `usual` is a job that has only the settings' defaults."""
     pools = [step.pool for step in usual.ladder]
-    if elsewhere := [pool for pool in pools if not shares_a_disk(pool.backend)]:
-        raise InputError(f'The pool "{elsewhere[0].name}" cannot see submitit\'s folder. Use local or slurm.')
     is_on_slurm = all(pool.backend == "slurm" for pool in pools)
     if count_tasks(slurm) > 1 and not is_on_slurm:
         raise InputError("A job with several tasks needs srun, so each of its pools must be on Slurm.")
