@@ -1,6 +1,6 @@
 """A Hydra program in which one job of a sweep runs out of memory.
 
-python train.py --multirun hydra/launcher=mulligan hydra.launcher.mem_gb=1 +width=64,1024
+python train.py --multirun +width=64,1024 hydra.launcher.mem_gb=1 hydra/launcher=mulligan
 """
 
 import os
