@@ -171,6 +171,14 @@ def test_a_job_gets_the_directory_and_the_config_that_snakemake_has(project, sna
     assert project.read("other/out" if flags else "work/out") == text
 
 
+def test_the_jobs_that_the_breaker_holds_fail_and_are_not_started_later(project, snakemake):
+    project.write("Snakefile", 'rule a:\n    output: touch("{n}.out")')
+    broken = "echo 'ValueError: no such module'; exit 1"
+    output = snakemake("--keep-going", "--precommand", broken, "--", *(f"{n}.out" for n in range(40)), expect=1)
+    assert "is held" in output
+    assert set(project.states().values()) == {"failed", "cancelled"}
+
+
 def test_a_mistake_in_the_settings_is_reported_with_its_line(project, snakemake):
     project.write("Snakefile", 'rule a:\n    output: touch("out")')
     project.write("site.yaml", "pools:\n  cluster: {backend: slurm, partiton: cpu}")

@@ -18,7 +18,6 @@ from snakemake_interface_executor_plugins.utils import TargetSpec
 from mulligan.integrations.snakemake import requests
 from mulligan.model.evidence import LOG_END_BYTES
 
-_CANNOT_RUN = 126
 _SET_RESOURCES = "--set-resources"
 
 
@@ -93,6 +92,5 @@ if __name__ == "__main__":
     try:
         asked_for = requests.read(requests.path_of(sys.argv[1]))
     except FileNotFoundError:
-        print("error: Snakemake is no longer waiting for this job. To run it again, run Snakemake.", file=sys.stderr)
-        sys.exit(_CANNOT_RUN)
+        sys.exit(requests.CLOSED)
     sys.exit(run(asked_for))

@@ -25,6 +25,7 @@ from mulligan.api.job_futures import JobOutcome
 from mulligan.integrations.snakemake import requests, resuming, settings
 from mulligan.integrations.snakemake.requests import Request
 from mulligan.model.errors import InputError, MulliganError
+from mulligan.model.states import JobState
 from mulligan.model.text import printable, public_name
 
 _MAX_RULES_NAMED = 4
@@ -112,6 +113,8 @@ class MulliganExecutor(RealExecutor):  # type: ignore[misc]
             return
         try:
             outcome = future.result()
+            if outcome.state is JobState.HELD:  # Snakemake will count it as failed, so it must not be released.
+                self._run.cancel(outcome.name)
             if not outcome.succeeded:
                 self._report_error(job, outcome.why)
             elif is_adopted and not self._is_still_good(job, outcome):
@@ -230,7 +233,8 @@ class MulliganExecutor(RealExecutor):  # type: ignore[misc]
         code = "\n".join(job.rule.shellcmd or job.rule.run_func_src or "" for job in members)
         facts = [f"{{mulligan.{fact}}}" for use, fact in _FACTS_BY_USE.items() if re.search(use, code)]
         run = f"{precommand} && exec {shlex.join(command)}" if precommand else command
-        return {"run": run, "workdir": ".", "env": {"MULLIGAN_RULE_READS": " ".join(facts)}}
+        rule = {"log": f"^{requests.CLOSED}", "cause": "config", "advice": "To run it again, run Snakemake."}
+        return {"run": run, "workdir": ".", "env": {"MULLIGAN_RULE_READS": " ".join(facts)}, "rules": [rule]}
 
     def _arguments(self, job: Any) -> list[str]:
         """Return the arguments for the Snakemake in an attempt. Its own misquote some file names and values."""

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct
 
 DIRECTORY = Path(".snakemake/mulligan")
+CLOSED = "Snakemake is no longer waiting for this job"  # What an attempt says if its request is gone.
 
 
 class Request(Struct, frozen=True, kw_only=True):
