@@ -172,7 +172,7 @@ def test_a_job_gets_the_directory_and_the_config_that_snakemake_has(project, sna
 
 
 def test_the_jobs_that_the_breaker_holds_fail_and_are_not_started_later(project, snakemake):
-    project.write("Snakefile", 'rule a:\n    output: touch("{n}.out")')
+    project.write("Snakefile", 'rule a:\n    output: "{n}.out"\n    shell: "touch {output}"')
     broken = "echo 'ValueError: no such module'; exit 1"
     output = snakemake("--keep-going", "--precommand", broken, "--", *(f"{n}.out" for n in range(40)), expect=1)
     assert "is held" in output
