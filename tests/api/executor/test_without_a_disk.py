@@ -4,6 +4,7 @@ import base64
 import os
 import pickle
 import zlib
+from pathlib import Path
 
 import pytest
 
@@ -58,3 +59,10 @@ def test_a_project_that_is_too_large_to_send_must_be_the_same_on_the_node(pool, 
     assert pool.submit(measure, edit=False).result() == 400_000
     with pytest.raises(mulligan.MulliganError, match='lacks its present "large"'):
         pool.submit(measure, edit=True).result()
+
+
+def test_a_bundled_call_runs_in_its_bundle(pool, here):
+    here.write("data", "packed")
+    with mulligan.Executor(bundle=True) as bundled:
+        future = bundled.submit(lambda: Path(os.environ["MULLIGAN_BUNDLE"], "data").read_text())
+    assert future.result() == "packed"

@@ -17,7 +17,7 @@ from typing import Any
 from mulligan.api.background_run import BackgroundRun
 from mulligan.api.executor import answers
 from mulligan.api.executor.pickling import as_label, name_of, pickle_call
-from mulligan.api.executor.stores import CallStore, FileStore, ScriptStore, remove_abandoned_calls
+from mulligan.api.executor.stores import CallStore, FileStore, ScriptStore, VariableStore, remove_abandoned_calls
 from mulligan.api.job_futures import JobOutcome
 from mulligan.api.types import JobResult
 from mulligan.backends.registry import shares_a_disk
@@ -122,7 +122,8 @@ class Calls:
         has_disk = all(shares_a_disk(step.pool.backend) for step in spec.ladder)
         usual_python = sys.executable if has_disk and not spec.image else "python3"
         remove_abandoned_calls(self.run.state_directory)
-        return (FileStore if has_disk else ScriptStore)(self.run.directory, python or usual_python, self._is_named)
+        travelling_store = VariableStore if spec.bundle else ScriptStore
+        return (FileStore if has_disk else travelling_store)(self.run.directory, python or usual_python, self._is_named)
 
     def _workdir_keys(self) -> dict[str, Any]:
         """Return the keys that start a job in the current directory, if the program has changed that."""

@@ -42,7 +42,8 @@ if TYPE_CHECKING:
     from mulligan.api.executor.worker import Source
 
 _CALLS = "calls"
-_MAX_SCRIPT_BYTES = 200 * KIB  # The most that a pod takes.
+_VARIABLE = "_MULLIGAN_CALL"
+_RUN_VARIABLE = f"import base64, os, zlib; exec(zlib.decompress(base64.b64decode(os.environ.pop('{_VARIABLE}'))))"
 _KEY_BYTES = 32
 _SIGNATURE_BYTES = 32
 
@@ -163,6 +164,8 @@ class ScriptStore(CallStore):
     stays until the run ends, since each load of the run reads it.
     """
 
+    max_script_bytes = 200 * KIB  # The most that a pod takes.
+
     def save(self, call_id: str, call: PickledCall) -> dict[str, Any]:
         path = self._path(call_id, "call.py")
         if not os.path.exists(path):  # A new key would be an edit, for which the job would run again.
@@ -195,12 +198,23 @@ class ScriptStore(CallStore):
             request = {"python": worker.PYTHON, "path": path, "sources": sent, "key": key}
             text = base64.b64encode(zlib.compress(pickle.dumps(request) + call.content))
             script = start + b"answer_in_log('%s')\n" % text
-            if len(script) <= _MAX_SCRIPT_BYTES:
+            if len(script) <= self.max_script_bytes:
                 return script
         raise InputError(
-            f"This call packs to {format_size(len(script))}, and only {format_size(_MAX_SCRIPT_BYTES)} can be sent "
-            "without a shared disk. Put its data on a volume or in a bucket, and pass the path."
+            f"This call packs to {format_size(len(script))}, and only {format_size(self.max_script_bytes)} can be "
+            "sent without a shared disk. Put its data on a volume or in a bucket, and pass the path."
         )
+
+
+class VariableStore(ScriptStore):
+    """A VariableStore sends the script in a variable, since a bundled job would look for its script in the bundle."""
+
+    max_script_bytes = 120 * KIB  # A variable holds 128K.
+
+    def save(self, call_id: str, call: PickledCall) -> dict[str, Any]:
+        script = Path(super().save(call_id, call)["script"]).read_bytes()
+        text = base64.b64encode(zlib.compress(script)).decode()
+        return {"run": [self._python, "-c", _RUN_VARIABLE], "env": {_VARIABLE: text}}
 
 
 def remove_abandoned_calls(state_directory: str) -> None:
