@@ -39,6 +39,14 @@ def test_a_log_is_found_by_the_command_line_the_script_or_accounting(slurm_histo
     assert (attempt["cause"], attempt["evidence"], attempt["log"]) == ("error", BUG.strip(), str(log))
 
 
+def test_jobs_from_mulligan_sbatch_go_by_their_script_once_the_wrappers_are_gone(slurm_history):
+    slurm_history.write("fit.sh", "#!/bin/sh\n#SBATCH -o %j.log\n", 0)
+    for token in "a" * 20, "b" * 20:
+        job = slurm_history.add(state="FAILED", SubmitLine=f"sbatch /my work/.mulligan/sbatch/{token}/first/fit.sh 7")
+        slurm_history.write(f"{job['JobID']}.log", BUG, job["End"])
+    assert slurm_history.audit()["totals"]["repeated"]["attempts"] == 1
+
+
 def test_a_release_without_submit_lines_is_not_asked_for_them(slurm_history):
     slurm_history.fields = []
     slurm_history.add(state="FAILED", log=BUG)

@@ -19,7 +19,7 @@ from itertools import product
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mulligan.audit.workloads import batch_of
+from mulligan.audit.workloads import WRAPPER_DIRECTORY, batch_of
 from mulligan.backends.files import read_logs
 from mulligan.backends.slurm.explain import fill_pattern, find_own_files
 from mulligan.backends.slurm.history import PastAttempt
@@ -98,10 +98,11 @@ class LogFinder:
         """Return sbatch's own part of a command line, and the #SBATCH lines of its script as that is now."""
         line = re.split(" --wrap[= ]", attempt.submit_line)[0]
         words = line.split(" ")[:_MAX_WORDS_BEFORE_THE_SCRIPT]
-        for position, word in enumerate(words[1:], 1):
-            directives = None if word.startswith("-") else self._directives(os.path.join(attempt.workdir, word))
-            if directives is not None:
-                return " ".join(words[:position]), directives
+        for position in range(1, len(words)):
+            for script in _possible_scripts(words[position:]):
+                directives = self._directives(os.path.join(attempt.workdir, script))
+                if directives is not None:
+                    return " ".join(words[:position]), directives
         return line, {}
 
     def _is_of_job(self, pattern: str, attempt: PastAttempt, last: PastAttempt) -> bool:
@@ -174,10 +175,22 @@ def _log_directives(script: str) -> dict[str, str] | None:
 
 
 def _option_values(name: str, options: str) -> list[str]:
-    """Return the values that an option may have had. Accounting drops quotes, so a path may be several words."""
+    """Return the values that an option may have had."""
     match = _OPTION[name].search(options)
-    words = match[1].split(" ")[:_MAX_WORDS_IN_A_PATH] if match else []
-    return [" ".join(words[:count]) for count in range(1, len(words) + 1)]
+    return _possible_paths(match[1].split(" ")) if match else []
+
+
+def _possible_scripts(words: Sequence[str]) -> list[str]:
+    """Return the scripts that these words may start with. A wrapper is deleted in the end, but its script stays."""
+    if words[0].startswith("-"):
+        return []
+    paths = _possible_paths(words) if words[0].startswith("/") else [words[0]]
+    return [*paths, os.path.basename(words[0])] if WRAPPER_DIRECTORY.search(words[0]) else paths
+
+
+def _possible_paths(words: Sequence[str]) -> list[str]:
+    """Return the paths that these words may start with. Accounting drops quotes, so a path may be several words."""
+    return [" ".join(words[:count]) for count in range(1, min(len(words), _MAX_WORDS_IN_A_PATH) + 1)]
 
 
 def _path(pattern: str, attempt: PastAttempt) -> str:

@@ -14,6 +14,9 @@ from mulligan.model.text import mask
 # The attempts at one piece of work, in order: a job, its requeues and its resubmissions. Only the last can succeed.
 Series = list[PastAttempt]
 
+# `mulligan sbatch` submits a wrapper that has the script's name, from a directory that is new each time.
+WRAPPER_DIRECTORY = re.compile(r"/sbatch/[0-9a-f]{20}/\w+/")
+
 _MIN_NAMES_TO_MERGE = 3  # Two names, such as pass1 and pass2, are more often two programs.
 # What engines and loops put into a name: a UUID, a hash, a sample in brackets, or a number.
 _VARYING = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<![a-z])[0-9a-f]{8,}(?![a-z])|\(.*\)|\d+")
@@ -96,6 +99,7 @@ def command_of(submit_line: str) -> str:
 
     The script's own arguments stay, whatever they look like.
     """
+    submit_line = WRAPPER_DIRECTORY.sub("/", submit_line)
     script = re.search(rf" --wrap[= ]| (?<!-[oe] ){_SCRIPT_NAME.pattern}| \S+\.(?:sbatch|slurm)\b", submit_line)
     end = script.start() if script else len(submit_line)
     return _PLACEMENT_OPTIONS.sub("", submit_line[:end]) + submit_line[end:]
