@@ -63,7 +63,7 @@ def test_a_jobs_file_in_the_manual_is_valid(tmp_path, text):
 @pytest.mark.parametrize("text", blocks("sh", "bash", "crontab"))
 def test_a_command_in_the_manual_has_only_options_that_exist(text):
     for line in re.findall(r"(?m)^[^#\n]*?\bmulligan ([a-z].*)", text.replace("\\\n", " ")):
-        name, *words = line.partition(" #")[0].rstrip(')"').split()
+        name, *words = line.partition(" #")[0].strip().rstrip(")\"'").split()
         command = mulligan.get_command(click.Context(mulligan), name)
         known = {option for parameter in command.params for option in parameter.opts} | {"--help"}
         own = words[: min((words.index(end) for end in ("--", "|", "&&") if end in words), default=None)]

@@ -31,7 +31,7 @@ from mulligan.api.run_server import RunServer
 from mulligan.api.runs import check_name
 from mulligan.engine.client import read_job
 from mulligan.engine.open_run import Caller, OpenRun
-from mulligan.ledger.ledger import STATE_DIRECTORY
+from mulligan.ledger.directory import STATE_DIRECTORY
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import JobSpec, PlanSource
 from mulligan.spec.nodes import as_written

@@ -24,7 +24,7 @@ from mulligan.api.types import Policy
 from mulligan.bundles.paths import MAX_INLINE_SIZE
 from mulligan.bundles.store import BundleStore
 from mulligan.bundles.wrapper import salvage, wrap_command
-from mulligan.ledger.ledger import STATE_DIRECTORY, make_state_directory
+from mulligan.ledger.directory import STATE_DIRECTORY, make_state_directory
 from mulligan.model.commands import strict_shell
 from mulligan.model.errors import InputError
 from mulligan.model.evidence import LOG_END_BYTES

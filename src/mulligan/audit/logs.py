@@ -14,7 +14,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
+from glob import glob
 from itertools import product
+from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -23,8 +25,12 @@ from mulligan.audit.workloads import WRAPPER_DIRECTORY, batch_of
 from mulligan.backends.files import read_logs
 from mulligan.backends.slurm.explain import fill_pattern, find_own_files
 from mulligan.backends.slurm.history import PastAttempt
+from mulligan.backends.slurm.requeue.logs import indexed_logs, read_saved_logs
+from mulligan.backends.slurm.requeue.schema import BACKEND
 from mulligan.backends.slurm.wrapper import WrapperRecord
+from mulligan.ledger.directory import STATE_DIRECTORY
 from mulligan.model.errors import InputError
+from mulligan.sbatch.options import RUN_NAME
 from mulligan.spec.sbatch import options_in_script, read_if_script
 
 _CLOCK_SKEW = 5
@@ -56,14 +62,27 @@ class LogFinder:
     def __init__(self, attempts: Sequence[PastAttempt]) -> None:
         self._attempts = [attempt for attempt in attempts if attempt.started and not attempt.is_interactive]
         self._directives = cache(_log_directives)
+        self._savers = cache(_backend_directories)
         self._writers_by_path = cache(self._index_writers)
 
     def find(self, attempt: PastAttempt, length: int) -> Log | None:
         """Return about `length` characters of an attempt's log, or None unless one is found that is surely its own."""
         with suppress(OSError, ValueError):  # A path may be unreadable, or not a path at all.
-            log = _read_own_log(attempt) or self._read_sbatch_log(attempt)
+            log = _read_own_log(attempt) or self._read_saved_log(attempt) or self._read_sbatch_log(attempt)
             return log and replace(log, text=_end_of(log.text, length))
         return None
+
+    def _read_saved_log(self, attempt: PastAttempt) -> Log | None:
+        """Return the copy that `mulligan sbatch` or `adopt` made of an attempt's log before the job was requeued."""
+        started = attempt.started or 0
+        saved = {
+            at: path for each in self._savers(attempt.workdir) for at, path in indexed_logs(each, attempt.id).items()
+        }
+        during = (at for at in saved if started - _CLOCK_SKEW <= at <= (attempt.ended or 0) + _CLOCK_SKEW)
+        nearest = min(during, key=lambda at: abs(at - started), default=None)
+        if nearest is None or not _time_written(saved[nearest], attempt):
+            return None
+        return Log(saved[nearest], read_saved_logs(saved[nearest]), WrapperRecord())
 
     def _read_sbatch_log(self, attempt: PastAttempt) -> Log | None:
         """Return the log at the first of the places where it may be."""
@@ -159,6 +178,13 @@ def _read_own_log(attempt: PastAttempt) -> Log | None:
         return None
     stdout = files.stdout if files.stdout and _time_written(files.stdout, attempt) else None
     return Log(files.stderr, read_logs(files.stderr, stdout), files.record)
+
+
+def _backend_directories(workdir: str) -> list[str]:
+    """Return where the runs of `mulligan sbatch` and `adopt` in this directory and its parents keep their files."""
+    directories = [Path(workdir), *Path(workdir).parents]
+    pattern = f"{STATE_DIRECTORY}/runs/*-{RUN_NAME}/{BACKEND}"
+    return [os.path.join(directory, path) for directory in directories for path in glob(pattern, root_dir=directory)]
 
 
 def _log_directives(script: str) -> dict[str, str] | None:

@@ -19,6 +19,7 @@ from mulligan.model.evidence import Cause, Evidence, Verdict
 from mulligan.model.growth import NO_GROWTH, GrowthSteps
 from mulligan.model.pools import BackendCapabilities, Pool
 from mulligan.model.resources import NO_RESOURCES, Resources
+from mulligan.model.states import JobState
 from mulligan.model.transfers import NO_STAGING, Staging
 
 _DEFAULT_POLL_INTERVAL = 1.0
@@ -152,8 +153,21 @@ class Notice(Struct, frozen=True):
     text: str
 
 
+class StartedWithSize(Started, frozen=True):
+    """From a JobKeeper: an attempt is running with this size. It may have started before its launch could resize it."""
+
+    size: Resources | None = None
+
+
+class Blocked(Struct, frozen=True):
+    """From a JobKeeper: a job without a live attempt waits for one that has given up, or with no reason, no longer."""
+
+    job: str
+    reason: str | None
+
+
 AttemptUpdate = Queued | Started | Grown | Ended | Withdrawn
-Update = AttemptUpdate | Notice
+Update = AttemptUpdate | Notice | Blocked
 
 
 class Explanation(Struct, frozen=True):
@@ -254,3 +268,24 @@ class Backend(ABC):
         `log` is the end of the job's log, if the user has it. A job that is unknown or still live is an InputError.
         """
         raise InputError("This backend cannot look up a job by its id. Give the job's log instead.")
+
+
+class JobStatus(Struct, frozen=True):
+    """Where a job stands in the ledger."""
+
+    name: str
+    state: JobState
+    note: str | None
+    settings: Mapping[str, Any]  # What the job says under the backend's name.
+
+
+class JobKeeper(Backend):
+    """A backend whose platform holds each job, with its dependencies, before and between its attempts.
+
+    It must keep such a job from running or ending while the engine decides, so it hears of every change of state. It is
+    also the one to say which jobs are blocked. This is private: only mulligan's own front ends can add such jobs.
+    """
+
+    @abstractmethod
+    def keep(self, jobs: Sequence[JobStatus]) -> None:
+        """Take in the states that are now in the ledger: first those of all its jobs, and then each that is saved."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib import import_module
 
-from mulligan.backends.base import Backend
+from mulligan.backends.base import Backend, JobKeeper
 from mulligan.model.pools import BackendCapabilities
 
 # Named here because reading the entry points would slow every start.
@@ -15,6 +15,8 @@ _BUILT_IN = {
     "databricks": "mulligan.backends.databricks.backend:DatabricksBackend",
     "google-batch": "mulligan.backends.google_batch.backend:GoogleBatchBackend",
 }
+# mulligan itself writes the jobs of these, so they are not offered to a jobs file.
+_UNLISTED = {"sbatch": "mulligan.backends.slurm.requeue.backend:RequeueBackend"}
 
 
 @cache
@@ -27,7 +29,7 @@ def _installed() -> dict[str, str]:
 
 def backend_class(name: str) -> type[Backend]:
     """Import and return the backend of this name. Raises KeyError if there is none."""
-    module, _, attribute = (_BUILT_IN.get(name) or _installed()[name]).partition(":")
+    module, _, attribute = (_BUILT_IN.get(name) or _UNLISTED.get(name) or _installed()[name]).partition(":")
     found: type[Backend] = getattr(import_module(module), attribute)
     return found
 
@@ -35,6 +37,12 @@ def backend_class(name: str) -> type[Backend]:
 def shares_a_disk(name: str) -> bool:
     """Return whether the attempts of this backend see the same files as the controller."""
     return backend_class(name).capabilities.shares_a_disk
+
+
+@cache
+def keeps_jobs(name: str) -> bool:
+    """Return whether this backend's platform holds the jobs themselves, and their dependencies."""
+    return name in _UNLISTED and issubclass(backend_class(name), JobKeeper)
 
 
 class InstalledBackends(Mapping[str, BackendCapabilities]):

@@ -25,16 +25,28 @@ def main() -> None:
     # Exit handlers run in reverse order, so this one runs after those of the SDKs.
     atexit.register(_exit_without_teardown, exit_statuses)
     _open_closed_streams()
+    try:
+        _run_command()
+    except SystemExit as system_exit:
+        exit_statuses.append(system_exit.code)
+        raise
+
+
+def _run_command() -> None:
+    """Run what the command line asks for. This program is `mulligan sbatch` if it was called as `sbatch`."""
+    program, *words = sys.argv
+    if os.path.basename(program) == "sbatch":
+        words.insert(0, "sbatch")
+    if words[:1] == ["sbatch"]:
+        from mulligan.cli import sbatch
+
+        raise SystemExit(sbatch.main(words[1:]))
     _consume_debug_variable()
     from mulligan.cli.commands import mulligan
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Cron's locale may be ASCII.
-    try:
-        mulligan.main(prog_name="mulligan")
-    except SystemExit as system_exit:
-        exit_statuses.append(system_exit.code)
-        raise
+    mulligan.main(prog_name="mulligan")
 
 
 def _consume_debug_variable() -> None:

@@ -4,7 +4,8 @@ import os
 import shlex
 
 from mulligan.cli.lookup import choose_run
-from mulligan.ledger.ledger import STATE_DIRECTORY, Ledger, state_directory_for
+from mulligan.ledger.directory import STATE_DIRECTORY
+from mulligan.ledger.ledger import Ledger, state_directory_for
 from mulligan.ledger.records import source_of
 from mulligan.ledger.run_store import RunStore
 from mulligan.ledger.shared_ledger import SharedLedger

@@ -4,20 +4,24 @@
 """
 
 import os
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
 from mulligan.cli.terminal import format_time, join_names, say
+from mulligan.ledger.directory import STATE_DIRECTORY
 from mulligan.ledger.documents import describe_values
-from mulligan.ledger.ledger import STATE_DIRECTORY, Ledger, PrivateStateError
+from mulligan.ledger.ledger import Ledger, PrivateStateError
 from mulligan.ledger.records import JobRecord, RunRecord, path_of, source_of
 from mulligan.ledger.run_store import RunStore
 from mulligan.ledger.shared_ledger import SharedLedger
 from mulligan.model.errors import InputError
 from mulligan.model.states import RETRIABLE, RunState
 from mulligan.model.text import did_you_mean
+from mulligan.sbatch.options import RUN_NAME
+from mulligan.sbatch.submissions import new_submissions
 
 _MAX_RUNS_NAMED = 8
 
@@ -45,7 +49,7 @@ def view_ledger(state: str | None, run_name: str | None = None) -> Ledger:
 def _find_state_directory(state: str | None, run_name: str | None) -> str:
     """Return `--state`, or the directory beside the jobs file that `--run` names, or the nearest one."""
     if state:
-        if Ledger.exists_in(state):
+        if _has_ledger(state):
             return state
         inside = os.path.join(state, STATE_DIRECTORY)
         hint = f" Did you mean {inside}?" if Ledger.exists_in(inside) else " Check --state and MULLIGAN_STATE."
@@ -57,10 +61,19 @@ def _find_state_directory(state: str | None, run_name: str | None) -> str:
     return _nearest_state_directory()
 
 
+def _has_ledger(directory: str) -> bool:
+    """Return whether a directory has a ledger, once that has the jobs that `mulligan sbatch` has just submitted."""
+    if new_submissions(directory):
+        from mulligan.adoption.inbox import take_in_submissions
+
+        take_in_submissions(directory, say)
+    return Ledger.exists_in(directory)
+
+
 def _nearest_state_directory() -> str:
     """Return the state directory of the current directory, or of the closest parent that has one."""
     directory = os.getcwd()
-    while not Ledger.exists_in(os.path.join(directory, STATE_DIRECTORY)):
+    while not _has_ledger(os.path.join(directory, STATE_DIRECTORY)):
         parent = os.path.dirname(directory)
         if parent == directory:
             raise InputError(
@@ -224,10 +237,14 @@ def _has_job(store: RunStore, name: str) -> bool:
 
 
 def _names_in_table_or_glob(store: RunStore, pattern: str) -> list[str]:
-    """Return the rows of the table that has this name, or else the jobs that match it as a glob."""
+    """Return the rows of the table that has this name, or else the jobs that match it as a glob, or in Slurm."""
     known = list(store.names())
     names = [name for name, table in known if table == pattern]
     names = names or [name for name, _ in known if fnmatchcase(name, pattern)]
+    names = names or [name for name, table in known if f"{table}/*" == pattern]  # As `status` shows a group.
+    if not names and store.name == RUN_NAME:
+        id_or_name = re.compile(rf".*/{re.escape(pattern)}(_[0-9]+)?|{re.escape(pattern)}/.*")
+        names = [name for name, _ in known if id_or_name.fullmatch(name)]
     if names:
         return names
     rows_with_that_key = [name for name, table in known if name == f"{table}/{pattern}"]

@@ -3,10 +3,21 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import cast
 
 from msgspec.structs import replace
 
-from mulligan.backends.base import Backend, BackendContext, Ended, Handle, Launch, Update, Withdrawn
+from mulligan.backends.base import (
+    Backend,
+    BackendContext,
+    Ended,
+    Handle,
+    JobKeeper,
+    JobStatus,
+    Launch,
+    Update,
+    Withdrawn,
+)
 from mulligan.backends.files import stdout_path_for
 from mulligan.engine.environment import Environment, EventSource
 from mulligan.engine.plans import hide_secrets_of
@@ -34,6 +45,7 @@ class BackendSet:
         self._launches: defaultdict[str, list[Launch]] = defaultdict(list)
         self._withdrawals: defaultdict[str, list[str]] = defaultdict(list)
         self._cancels: defaultdict[str, list[str]] = defaultdict(list)
+        self._statuses: defaultdict[str, dict[str, JobStatus]] = defaultdict(dict)  # By backend, and then by job.
 
     def __getitem__(self, name: str) -> Backend:
         if name not in self._backends:
@@ -59,6 +71,10 @@ class BackendSet:
     def cancel(self, handle: Handle) -> None:
         self._cancels[handle.pool.backend].append(handle.key)
 
+    def tell(self, keeper: str, status: JobStatus) -> None:
+        """Queue a job's state for the backend that keeps it."""
+        self._statuses[keeper][status.name] = status
+
     def flush(self) -> None:
         """Send the queued requests. Withdrawals go first, since they make room for the launches."""
         for name, keys in self._withdrawals.items():
@@ -67,7 +83,9 @@ class BackendSet:
             self[name].submit(launches)
         for name, keys in self._cancels.items():
             self[name].cancel(keys)
-        for requests in self._withdrawals, self._launches, self._cancels:
+        for name, statuses in self._statuses.items():
+            cast(JobKeeper, self[name]).keep(list(statuses.values()))
+        for requests in self._withdrawals, self._launches, self._cancels, self._statuses:
             requests.clear()
 
     def updates(self) -> list[Update]:

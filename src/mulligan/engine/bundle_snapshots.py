@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from mulligan.bundles.paths import bundle_root, read_changed_files, read_made_files
 from mulligan.bundles.store import BundleStore, one_per_archive, rescue_old_results
-from mulligan.ledger.ledger import STATE_DIRECTORY
+from mulligan.ledger.directory import STATE_DIRECTORY
 from mulligan.ledger.run_store import RunStore
 from mulligan.model.commands import fill
 from mulligan.model.jobs import Bundle, Plan

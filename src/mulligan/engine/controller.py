@@ -10,7 +10,7 @@ from contextlib import suppress
 from enum import Enum, auto
 from math import inf
 
-from mulligan.backends.base import BackendContext, Ended, Notice, Stdin, Update
+from mulligan.backends.base import BackendContext, Blocked, Ended, Notice, Stdin, Update
 from mulligan.engine import runs
 from mulligan.engine.backend_set import BackendSet
 from mulligan.engine.environment import Environment, Waker
@@ -201,6 +201,8 @@ class Controller:
     def _handle(self, update: Update, now: float) -> None:
         if isinstance(update, Notice):
             self._events.message(safe_text(update.text))
+        elif isinstance(update, Blocked):
+            self._run.set_blocked(update.job, update.reason)
         elif update.key in self._loaded.hooks:
             self._loaded.hooks.handle(update, now)
         else:

@@ -12,6 +12,7 @@ from functools import cached_property
 from msgspec import Struct
 from msgspec.structs import replace
 
+from mulligan.backends.registry import keeps_jobs
 from mulligan.ledger.records import AttemptRecord, JobRecord
 from mulligan.model.jobs import Job, TableSource
 from mulligan.model.states import ENDED, LIVE, JobState
@@ -39,6 +40,12 @@ class JobNode(Struct, eq=False, gc=False):
         """The job's definition. A node that `is_removed` has none."""
         assert self.planned, f"{self.record.name} is not in the plan"
         return self.planned
+
+    @property
+    def keeper(self) -> str | None:
+        """The backend that holds this job and its dependencies, if one does."""
+        backend = self.planned.spec.ladder[0].pool.backend if self.planned else None
+        return backend if backend and keeps_jobs(backend) else None
 
 
 class _Gate(Struct):
@@ -254,8 +261,10 @@ class Graph:
     def _connect(self, node: JobNode, job: Job) -> None:
         """Attach a job to the gates that it waits for.
 
-        One that was blocked or held waits again, as the reason may be gone.
+        One that was blocked or held waits again, as the reason may be gone, unless only its backend can tell that.
         """
+        if node.record.state is JobState.BLOCKED and node.keeper:
+            return
         if node.record.state is JobState.BLOCKED:
             self.was_blocked.append(node)
         if node.record.state in (JobState.BLOCKED, JobState.HELD):

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from mulligan import policy
+from mulligan.backends.registry import keeps_jobs
 from mulligan.engine.digests import OUTDATED, command_digest
 from mulligan.engine.plans import full_plan
 from mulligan.engine.results import tables
@@ -45,10 +46,11 @@ def sync_plan(store: RunStore, plan: Plan) -> tuple[Plan, list[JobRecord]]:
 def cancel_run(store: RunStore, plan: Plan | None = None) -> list[JobRecord]:
     """Cancel every job that has not ended, and return those.
 
-    Blocked jobs stay so, to go on saying what blocked them.
+    Blocked jobs stay so, to go on saying what blocked them, unless they are waiting in a backend's queue.
     """
     with store.transaction():
-        jobs = cancel_jobs(store, [job for job in store.jobs() if job.state is not JobState.BLOCKED], plan)
+        are_kept = any(keeps_jobs(pool.backend) for pool in store.run().pools.values())
+        jobs = cancel_jobs(store, [job for job in store.jobs() if are_kept or job.state is not JobState.BLOCKED], plan)
         run = store.run()
         awaits_jobs = run.source.accepts_jobs and run.state is RunState.RUNNING
         run.cancelled = run.cancelled or bool(jobs) or awaits_jobs

@@ -6,14 +6,15 @@ legal changes.
 """
 
 from collections import Counter
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from heapq import heappop, heappush
 from itertools import count, pairwise
 from math import inf
 
 from msgspec.structs import replace
 
-from mulligan.backends.base import Handle
+from mulligan.backends.base import Handle, JobStatus
+from mulligan.backends.registry import keeps_jobs
 from mulligan.engine.backend_set import BackendSet, handle_of, pool_of
 from mulligan.engine.environment import Environment
 from mulligan.engine.graph import Graph, JobNode
@@ -135,6 +136,7 @@ class LiveRun:
         """Work out which jobs are ready or blocked. Call it once after loading, when the pending hooks are known."""
         self.graph.propagate(*self.graph.nodes)
         self._release_abandoned_outputs()
+        self._tell_keepers(node.record for node in self.graph.nodes)
 
     def add_job(self, job: Job, record: JobRecord) -> JobNode:
         """Take in a job that was added to the run after it was loaded."""
@@ -142,6 +144,7 @@ class LiveRun:
         node = JobNode(record, job)
         self.results.add(node, [self.graph.by_name[name].record for name in job.needs + job.after_any])
         self.graph.add(node)
+        self._tell_keepers([record])
         return node
 
     def request_reload(self) -> None:
@@ -150,7 +153,9 @@ class LiveRun:
 
     def save_jobs(self) -> None:
         """Write the records of the jobs that have changed. They are saved together, since one may change many times."""
-        self.store.save_jobs(self.graph.take_dirty())
+        changed = self.graph.take_dirty()
+        self.store.save_jobs(changed)
+        self._tell_keepers(changed)
 
     # Changes to an attempt.
 
@@ -273,6 +278,18 @@ class LiveRun:
         self.end_job(node, JobState.FAILED, now, reason)
         node.record.could_not_launch = True
 
+    def set_blocked(self, name: str, reason: str | None) -> None:
+        """Block a job, or free it if there is no reason, as its backend says. That may be late, and is then ignored."""
+        node = self.graph.by_name.get(name)
+        if node is None or node.record.state not in (JobState.WAITING, JobState.BLOCKED):
+            return
+        if node.record.state is JobState.BLOCKED:
+            self.graph.set_state(node, JobState.WAITING)
+            self.request_reload()  # The graph has settled it.
+        if reason:
+            self.graph.set_state(node, JobState.BLOCKED, reason)
+            self.graph.propagate(node)
+
     def hold(self, node: JobNode, reason: str) -> None:
         self.graph.set_state(node, JobState.HELD, reason)
 
@@ -362,6 +379,15 @@ class LiveRun:
 
     def handle_of(self, node: JobNode, attempt: AttemptRecord) -> Handle:
         return handle_of(node.record, attempt, self.pools, self.store.layout)
+
+    def _tell_keepers(self, records: Iterable[JobRecord]) -> None:
+        """Queue the states of those of these jobs that their backends hold."""
+        if any(keeps_jobs(pool.backend) for pool in self.pools.values()):
+            for record in records:
+                node = self.graph.by_name.get(record.name)
+                if node and (keeper := node.keeper):
+                    settings = node.job.spec.settings[keeper]
+                    self.backends.tell(keeper, JobStatus(record.name, record.state, record.note, settings))
 
     def _follow_attempt(self, node: JobNode, attempt: AttemptRecord) -> None:
         """Count an attempt as live, and let its job's dependants queue behind it if its pool submits ahead."""

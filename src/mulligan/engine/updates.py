@@ -3,7 +3,7 @@
 from functools import partial
 
 from mulligan import policy
-from mulligan.backends.base import AttemptUpdate, Ended, Grown, Queued, Started
+from mulligan.backends.base import AttemptUpdate, Ended, Grown, Queued, Started, StartedWithSize
 from mulligan.backends.files import stdout_path_for
 from mulligan.backends.registry import backend_class
 from mulligan.engine.admission import AdmissionControl
@@ -73,6 +73,8 @@ class UpdateHandler:
 
     def _handle_start(self, node: JobNode, attempt: AttemptRecord, update: Started) -> None:
         was_known_to_run = attempt.started is not None
+        if isinstance(update, StartedWithSize) and update.size:
+            attempt.resources = update.size
         self._run.mark_started(node, attempt, update.at, update.node, update.backend_id)
         if not was_known_to_run:
             self._learning.on_start(node, attempt)

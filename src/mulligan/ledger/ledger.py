@@ -8,13 +8,13 @@ from typing import Self
 
 from mulligan.ledger import copies, sharing
 from mulligan.ledger.database import DAMAGED, IN_MEMORY, Database
+from mulligan.ledger.directory import STATE_DIRECTORY, make_state_directory
 from mulligan.ledger.layout import remove_tree
 from mulligan.ledger.records import RUNS, RunRecord
 from mulligan.ledger.run_store import RunStore
 from mulligan.model.errors import StateError
 from mulligan.model.jobs import PlanSource
 
-STATE_DIRECTORY = ".mulligan"
 _LEDGER_FILE = "ledger.sqlite"
 _RESERVE = "reserve"  # A file that is deleted to make room on a full disk.
 _RESERVE_BYTES = 512 * 1024
@@ -36,16 +36,6 @@ def state_directory_for(source: PlanSource, chosen: str | None = None) -> str:
     path = os.path.join(source.directory, source.file or source.table or "")
     is_file = os.path.isfile(path) or os.path.isfile(path.rpartition("#")[0])  # It may be a glob or a range.
     return chosen or os.path.join(os.path.dirname(path) if is_file else source.directory, STATE_DIRECTORY)
-
-
-def make_state_directory(directory: str) -> None:
-    """Make a state directory that is private and ignored by git. One with other things in it keeps its mode."""
-    os.makedirs(directory, 0o700, exist_ok=True)
-    if not os.listdir(directory):
-        with suppress(PermissionError):
-            os.chmod(directory, 0o700)
-        with open(os.path.join(directory, ".gitignore"), "w") as ignore:
-            ignore.write("*\n")
 
 
 class Ledger:

@@ -166,7 +166,8 @@ class Pools:
 
         It looks through the names and does not load the backend, which may fail.
         """
-        return name in self._replaced or name in iter(self.backends)
+        is_in_use = any(pool.backend == name for pool in self.by_name.values())
+        return is_in_use or name in self._replaced or name in iter(self.backends)
 
     def read_job_settings(self, node: YamlNode) -> dict[str, Any]:
         """Read a job's settings for the backend that the node's key names."""

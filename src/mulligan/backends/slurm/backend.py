@@ -2,10 +2,9 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from math import inf
-from threading import Event
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
@@ -25,9 +24,10 @@ from mulligan.backends.base import (
 from mulligan.backends.files import make_directory
 from mulligan.backends.slurm import classify, images
 from mulligan.backends.slurm.batches import LiveAttempts, SlurmAttempt, load_unsent_keys, save_unsent_keys
-from mulligan.backends.slurm.cluster import ClusterInfo
+from mulligan.backends.slurm.cluster import ClusterCache, ClusterInfo
 from mulligan.backends.slurm.commands import SlurmCommandError
 from mulligan.backends.slurm.request import preview_request
+from mulligan.backends.slurm.schedule import RECOVERY_NOTICE, PollSchedule, outage_notice
 from mulligan.backends.slurm.schema import CAPABILITIES, merge_settings, pool_settings
 from mulligan.backends.slurm.submitter import Submitter
 from mulligan.backends.slurm.tracker import QueueTracker
@@ -38,20 +38,7 @@ from mulligan.model.pools import BackendCapabilities, Pool
 from mulligan.model.resources import MIB, NO_RESOURCES, Resources
 
 _MAX_LIVE_ATTEMPTS = 5000  # Half of what a cluster takes by default, from all its users.
-_FIRST_LIMITS_TIMEOUT = 3.0
-_MAX_CLUSTER_INFO_AGE = 600.0
 _MAX_NODE_STATES_AGE = 5.0
-
-_MIN_POLL_INTERVAL = 1.0
-_MAX_POLL_INTERVAL = 30.0
-_MAX_BUSY_POLL_INTERVAL = 10.0  # While jobs keep ending.
-# The interval grows by a second for each of these.
-_JOBS_PER_SECOND_OF_INTERVAL = 200  # A poll costs Slurm in proportion to the jobs that it lists.
-_AGE_PER_SECOND_OF_INTERVAL = 60
-_QUIET_PER_SECOND_OF_INTERVAL = 8
-_FOLLOW_UP_INTERVAL = 0.5
-_MAX_FOLLOW_UP_TIME = 3.0
-_MAX_BACKOFF_DOUBLINGS = 10
 
 
 class SlurmBackend(Backend):
@@ -64,9 +51,8 @@ class SlurmBackend(Backend):
             raise StateError("Slurm cannot write to a path with a backslash in it. Choose another with --state.")
         super().__init__(context)
         self._live_count = 0  # Only the engine's thread uses it.
-        self._cluster: ClusterInfo | None = None
-        self._cluster_read_at = -inf
-        self._cluster_was_asked = Event()
+        self._cluster = ClusterCache()
+        self._cached_cluster: ClusterInfo | None = None  # The reading that the limits below are from.
         self._limits_cache: dict[object, tuple[Resources, object]] = {}
         self._unreported_outage: Notice | None = None
         self._worker = Worker(self._poll)
@@ -77,12 +63,14 @@ class SlurmBackend(Backend):
         self._worker.call_soon(lambda: None)  # Wake the thread, so that it reads the cluster's limits at once.
 
     def limits(self, pool: Pool, settings: Mapping[str, Any]) -> Resources:
-        if not self._cluster_was_asked.wait(_FIRST_LIMITS_TIMEOUT):
-            self._cluster_was_asked.set()
-        cache = self._limits_cache  # The worker replaces it whenever it reads the cluster again.
+        cluster = self._cluster.wait_for_first()
+        if cluster is not self._cached_cluster:
+            self._cached_cluster = cluster
+            self._limits_cache = {}
+        cache = self._limits_cache
         key = (id(pool), id(settings) if settings else 0)
         if key not in cache:
-            limits = self._cluster.limits(merge_settings(pool, settings)) if self._cluster else NO_RESOURCES
+            limits = cluster.limits(merge_settings(pool, settings)) if cluster else NO_RESOURCES
             cache[key] = (limits, (pool, settings))  # They are kept, so that no other object gets their ids.
         return cache[key][0]
 
@@ -213,7 +201,7 @@ class SlurmBackend(Backend):
                 self._poll_and_submit()
             except SlurmCommandError as error:
                 self._on_command_error(error)
-            self._cluster_was_asked.set()
+            self._cluster.stop_waiting()
         if self._unreported_outage and self._attempts.by_key:  # It can be met before there is any attempt.
             self._attempts.add_update(self._unreported_outage)
             self._unreported_outage = None
@@ -224,7 +212,8 @@ class SlurmBackend(Backend):
 
     def _poll_and_submit(self) -> None:
         """Poll the queue if that is due, and submit what is waiting. Raise SlurmCommandError if Slurm is down."""
-        cluster = self._current_cluster_info()
+        needs_node_states = self._submitter.needs_node_states()
+        cluster = self._cluster.current(_MAX_NODE_STATES_AGE) if needs_node_states else self._cluster.current()
         if self._schedule.is_poll_due():
             finished_before = self._attempts.finished_count
             self._tracker.poll(cluster.has_accounting)
@@ -237,18 +226,8 @@ class SlurmBackend(Backend):
             self._schedule.on_submit()
         has_recovered = self._schedule.on_success()
         if has_recovered and not self._unreported_outage:
-            self._attempts.add_update(Notice("Slurm answers again."))
+            self._attempts.add_update(Notice(RECOVERY_NOTICE))
         self._unreported_outage = None
-
-    def _current_cluster_info(self) -> ClusterInfo:
-        """Return what is known of the cluster, after asking again if that is too old."""
-        max_age = _MAX_NODE_STATES_AGE if self._submitter.needs_node_states() else _MAX_CLUSTER_INFO_AGE
-        if self._cluster is None or time.monotonic() - self._cluster_read_at > max_age:
-            self._cluster = ClusterInfo.read()
-            self._cluster_read_at = time.monotonic()
-            self._limits_cache = {}
-            self._cluster_was_asked.set()
-        return self._cluster
 
     def _on_command_error(self, error: SlurmCommandError) -> None:
         """Treat a failed command as an outage. But if this host has no Slurm, fail what has not been submitted."""
@@ -261,97 +240,4 @@ class SlurmBackend(Backend):
                 return
         is_new_outage = self._schedule.on_failure()
         if is_new_outage:
-            self._unreported_outage = Notice(f"Slurm does not answer, which costs no job anything: {error.last_line}")
-
-
-class PollSchedule:
-    """A PollSchedule says when to ask Slurm next. A cluster's administrators count the requests.
-
-    Polls slow down while nothing happens, as the controller ages, with more jobs, and while Slurm fails. A follow-up is
-    a quick extra poll, for a job that has just ended or been cancelled.
-    """
-
-    def __init__(self, live_attempts: Sized) -> None:
-        self._live_attempts = live_attempts
-        self._created_at = time.monotonic()
-        self._last_news_at = self._created_at
-        self._due_at = inf
-        self._backoff_until = -inf
-        self._follow_up_until = -inf
-        self._min_interval = 0.0
-        self._failure_count = 0
-        self._is_poll_requested = False
-        self._is_following_up = False
-
-    def raise_min_interval(self, seconds: float) -> None:
-        """Keep routine polls at least this far apart from now on."""
-        self._min_interval = max(self._min_interval, seconds)
-
-    def poll_now(self) -> None:
-        """Make a poll due at once, or as soon as a backoff is over."""
-        self._due_at = -inf
-        self._is_poll_requested = not self.is_backing_off()
-
-    def is_poll_due(self) -> bool:
-        return time.monotonic() >= self._due_at
-
-    def is_backing_off(self) -> bool:
-        """Return whether Slurm is being left alone after a failure."""
-        return time.monotonic() < self._backoff_until
-
-    def seconds_until_due(self) -> float:
-        return max(self._due_at, self._backoff_until) - time.monotonic()
-
-    def has_urgent_poll(self) -> bool:
-        """Return whether the next poll is one that a controller should stay for, even under `--once`."""
-        return self._is_poll_requested or self._is_following_up
-
-    def on_poll(self, has_news: bool, expects_news: bool, is_queue_empty: bool) -> None:
-        """Set the time of the next poll, after one that worked.
-
-        Some job of a busy array has always just ended, so follow-ups go on for only a short time after a requested
-        poll, unless nothing else is in the queue.
-        """
-        now = time.monotonic()
-        if has_news:
-            self._last_news_at = now
-        if self._is_poll_requested:
-            self._follow_up_until = now + _MAX_FOLLOW_UP_TIME
-        self._is_poll_requested = False
-        may_follow_up = (is_queue_empty or now < self._follow_up_until) and self._min_interval <= _MAX_FOLLOW_UP_TIME
-        self._is_following_up = expects_news and may_follow_up
-        if self._is_following_up:
-            self._due_at = now + max(_FOLLOW_UP_INTERVAL, self._min_interval)
-        else:
-            self._due_at = now + self._routine_interval(now)
-
-    def on_submit(self) -> None:
-        """Bring the next poll forward, since a job that was just submitted may soon have news."""
-        now = time.monotonic()
-        self._last_news_at = now
-        self._due_at = min(self._due_at, now + self._routine_interval(now))
-
-    def on_failure(self) -> bool:
-        """Back off after a command has failed, and return whether this is the start of an outage."""
-        backoff = _MIN_POLL_INTERVAL * 2 ** min(self._failure_count, _MAX_BACKOFF_DOUBLINGS)
-        self._backoff_until = time.monotonic() + min(backoff, _MAX_POLL_INTERVAL)
-        self._failure_count += 1
-        self._due_at = -inf
-        self._is_poll_requested = False
-        self._is_following_up = False
-        return self._failure_count == 1
-
-    def on_success(self) -> bool:
-        """Note that Slurm answers, and return whether that ends an outage."""
-        was_failing = self._failure_count > 0
-        self._failure_count = 0
-        return was_failing
-
-    def _routine_interval(self, now: float) -> float:
-        """Return the seconds between two routine polls."""
-        for_age = (now - self._created_at) / _AGE_PER_SECOND_OF_INTERVAL
-        for_load = len(self._live_attempts) / _JOBS_PER_SECOND_OF_INTERVAL
-        for_quiet = (now - self._last_news_at) / _QUIET_PER_SECOND_OF_INTERVAL
-        while_busy = min(max(for_age, for_load), _MAX_BUSY_POLL_INTERVAL)
-        interval = min(max(_MIN_POLL_INTERVAL, while_busy, for_quiet), _MAX_POLL_INTERVAL)
-        return max(self._min_interval, interval)
+            self._unreported_outage = Notice(outage_notice(error))

@@ -190,12 +190,19 @@ def stuck_verdict(report: SlurmReport, doubted_for: float = 0) -> Verdict | None
     `doubted_for` is how many seconds accounting has been seen to doubt the job.
     """
     reason = report.reason or ""
-    if _HELD_AFTER_FAILED_LAUNCH.search(reason):
-        return Verdict(Cause.NODE, f"Slurm could not launch it, and held it: {reason}")
+    if verdict := failed_launch_verdict(report):
+        return verdict
     is_impossible_here = _IMPOSSIBLE_IN_A_PARTITION.fullmatch(reason) and not report.has_alternatives
     has_lost_its_account = is_doubted_by_accounting(report) and doubted_for > _MAX_ACCOUNTING_DOUBT
     if is_impossible_here or has_lost_its_account or _IMPOSSIBLE_ANYWHERE.fullmatch(reason):
         return Verdict(Cause.CONFIG, f"Slurm would never start it: {reason}", _advice_for(reason))
+    return None
+
+
+def failed_launch_verdict(report: SlurmReport) -> Verdict | None:
+    """Return a verdict for a job that Slurm has requeued and held, since a node could not launch it."""
+    if _HELD_AFTER_FAILED_LAUNCH.search(report.reason or ""):
+        return Verdict(Cause.NODE, f"Slurm could not launch it, and held it: {report.reason}")
     return None
 
 
@@ -217,7 +224,7 @@ def build_evidence(
 
     `warning_lead` is how many seconds before the time limit Slurm was to warn it, if at all.
     """
-    report = report or _stand_in_report(_state_from_record(record))
+    report = report or _stand_in_report(state_from_record(record))
     time_limit = max(filter(None, [requested.time, report.time_limit]), default=None)
     verdict = _state_verdict(report, record)
     signal_verdict = _signal_verdict(report, record, time_limit, warning_lead)
@@ -259,7 +266,7 @@ def report_before_requeue(report: SlurmReport | None, record: WrapperRecord) -> 
 
     Slurm's last word is of the cancel that kept the job from running again, which says nothing of why it stopped.
     """
-    state = _state_from_record(record)
+    state = state_from_record(record)
     if state not in ("PREEMPTED", "NODE_FAIL"):
         state = "REQUEUED"
     return replace(report, state=state) if report else _stand_in_report(state)
@@ -270,7 +277,7 @@ def _stand_in_report(state: str) -> SlurmReport:
     return SlurmReport(job="", index=None, name="", state=state)
 
 
-def _state_from_record(record: WrapperRecord) -> str:
+def state_from_record(record: WrapperRecord) -> str:
     """Work out a job's final state from Slurm's messages, or else from the command's exit status."""
     for pattern, state in _STATE_BY_MESSAGE.items():
         if re.search(pattern, record.messages):

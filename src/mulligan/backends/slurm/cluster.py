@@ -2,9 +2,11 @@
 
 import os
 import re
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from math import ceil, inf
+from threading import Event
 from typing import Self
 
 from msgspec import Struct
@@ -14,6 +16,8 @@ from mulligan.backends.slurm.parsing import expand_hosts, parse_number, parse_se
 from mulligan.backends.slurm.schema import SlurmSettings
 from mulligan.model.resources import DIMENSIONS, MIB, NO_RESOURCES, Resources
 
+_FIRST_READING_TIMEOUT = 3.0
+_MAX_AGE = 600.0
 _UNUSABLE_STATE = re.compile(r"\bDOWN|DRAIN|FAIL|FUTURE|INVAL|MAINT|RESERVED|UNKNOWN|NOT_RESPONDING|\*")
 _MEMORY_LIMITS = ("MaxMemPerNode", "MaxMemPerCPU")
 
@@ -37,6 +41,8 @@ class ClusterInfo(Struct, frozen=True):
     max_array_size: int
     has_accounting: bool
     knows_nodes: bool  # If not, the site hides its nodes or its partitions from users.
+    requeues_by_default: bool
+    min_job_age: float  # For how many seconds slurmctld remembers a job that has ended.
     sampling_interval: float = DEFAULT_SAMPLING_INTERVAL  # The seconds between samples of a job's memory.
 
     @classmethod
@@ -70,6 +76,8 @@ class ClusterInfo(Struct, frozen=True):
             max_array_size=min(parse_number(limit) or 1 for limit in array_limits),
             has_accounting="slurmdbd" in config.get("AccountingStorageType", ""),
             knows_nodes=bool(nodes_text and partitions_text),
+            requeues_by_default=config.get("JobRequeue") not in ("0", "No"),
+            min_job_age=parse_number(config.get("MinJobAge", "").removesuffix(" sec")) or inf,
             sampling_interval=(int(sampling[1]) or inf) if sampling else DEFAULT_SAMPLING_INTERVAL,
         )
 
@@ -103,6 +111,32 @@ class ClusterInfo(Struct, frozen=True):
 
     def _partition_names(self, settings: SlurmSettings) -> list[str]:
         return (settings.partition or self.default_partition or "").split(",")
+
+
+class ClusterCache:
+    """A ClusterCache holds the last reading of the cluster. A backend's thread makes it, and the engine's uses it."""
+
+    def __init__(self) -> None:
+        self._cluster: ClusterInfo | None = None
+        self._read_at = -inf
+        self._was_asked = Event()
+
+    def current(self, max_age: float = _MAX_AGE) -> ClusterInfo:
+        """Return what is known of the cluster, after asking again if that is too old."""
+        if self._cluster is None or time.monotonic() - self._read_at > max_age:
+            self._cluster = ClusterInfo.read()
+            self._read_at = time.monotonic()
+            self.stop_waiting()
+        return self._cluster
+
+    def wait_for_first(self) -> ClusterInfo | None:
+        """Return the last reading, if there is one. Only the first call waits, and only for a few seconds."""
+        self._was_asked.wait(_FIRST_READING_TIMEOUT)
+        self.stop_waiting()
+        return self._cluster
+
+    def stop_waiting(self) -> None:
+        self._was_asked.set()
 
 
 def _show_unless_private(entity: str) -> str:

@@ -5,9 +5,11 @@ import shlex
 import signal
 import subprocess
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from mulligan import debug
+from mulligan.sbatch.real import find_sbatch
 
 _COMMAND_TIMEOUT = 60.0
 _STDERR_CHECK_INTERVAL = 0.25
@@ -46,6 +48,21 @@ def sbatch(*arguments: str) -> str:
     return _run_and_check(("sbatch", *arguments), _environment(), _COMMAND_TIMEOUT)
 
 
+def sbatch_as_before(arguments: Sequence[str], env: Mapping[str, str], directory: str, umask: int) -> None:
+    """Run sbatch with the surroundings of an earlier call. Its arguments may hold secrets, so they are not logged."""
+    program = find_sbatch() or "sbatch"
+    pipe = subprocess.PIPE
+    try:
+        process = subprocess.Popen(
+            [program, *arguments], stdout=pipe, stderr=pipe, env=env, cwd=directory, umask=umask, start_new_session=True
+        )
+    except OSError as error:
+        raise SlurmCommandError(f"{error.filename}: {error.strerror}") from None
+    with process:
+        _, stderr = _wait(process, "sbatch", _COMMAND_TIMEOUT)
+    _check_status("sbatch", process.returncode, stderr.decode(errors="replace").strip())
+
+
 def _environment() -> dict[str, str]:
     """Return this process's variables, without those that would break a submit or leak from an enclosing Slurm job."""
     outer_job_prefixes = ("SLURM_", "SLURMD_", "SRUN_") if "SLURM_JOB_ID" in os.environ else ("SLURM_ARRAY_",)
@@ -69,19 +86,32 @@ def _run_and_check(argv: tuple[str, ...], env: dict[str, str], timeout: float) -
     output = os.fsdecode(stdout)
     message = stderr.decode(errors="replace").strip()
     debug.log("slurm", f"{program} ended with status {process.returncode}", {"stderr": message, "stdout": output})
-    if process.returncode < 0 or (process.returncode and not message):
-        raise SlurmCommandError(f"{program} ended with status {process.returncode}")
-    if process.returncode:
-        raise SlurmCommandError(message)
+    _check_status(program, process.returncode, message)
     return output
+
+
+def _check_status(program: str, status: int, message: str) -> None:
+    if status < 0 or (status and not message):
+        raise SlurmCommandError(f"{program} ended with status {status}")
+    if status:
+        raise SlurmCommandError(message)
 
 
 def _start(argv: tuple[str, ...], env: dict[str, str]) -> subprocess.Popen[bytes]:
     """Start a command in a session of its own, so that Ctrl-C cannot cut a submit short."""
     pipe = subprocess.PIPE
+    program = find_sbatch() if argv[0] == "sbatch" else argv[0]  # mulligan may be on the PATH under that name.
     try:
+        if program is None:
+            raise FileNotFoundError
         return subprocess.Popen(
-            argv, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=env, start_new_session=True
+            argv,
+            executable=program,
+            stdin=subprocess.DEVNULL,
+            stdout=pipe,
+            stderr=pipe,
+            env=env,
+            start_new_session=True,
         )
     except FileNotFoundError:
         raise SlurmCommandError(f"{argv[0]} is not on PATH") from None

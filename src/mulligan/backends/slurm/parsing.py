@@ -74,9 +74,18 @@ class SlurmReport(Struct, gc=False):
 
 def ask_squeue(*filters: str) -> list[SlurmReport]:
     """Return squeue's reports, with one for each task of an array. They include jobs that have recently ended."""
-    fields = ":|,".join(_SQUEUE_FIELDS + _SQUEUE_PATHS) + ":"
-    output = run_command("squeue", "--noheader", "--all", "--array", "--states=all", *filters, "-O", fields)
-    return list(parse_squeue(output))
+    return list(parse_squeue(_run_squeue(_SQUEUE_FIELDS, filters)))
+
+
+def ask_squeue_for_more(fields: tuple[str, ...], *filters: str) -> Iterator[tuple[SlurmReport, dict[str, str]]]:
+    """Yield squeue's reports, each with its cells by field. The first of the further `fields` must be a number."""
+    all_fields = fields + _SQUEUE_FIELDS
+    return ((_report_from_squeue_row(row), row) for row in _split_rows(_run_squeue(all_fields, filters), all_fields))
+
+
+def _run_squeue(fields: tuple[str, ...], filters: Iterable[str]) -> str:
+    columns = ":|,".join(fields + _SQUEUE_PATHS) + ":"
+    return run_command("squeue", "--noheader", "--all", "--array", "--states=all", *filters, "-O", columns)
 
 
 def ask_sacct(job_ids: Iterable[str]) -> list[SlurmReport]:
@@ -111,30 +120,33 @@ def is_oom_status(derived_status: str) -> bool:
 
 def parse_squeue(text: str) -> Iterator[SlurmReport]:
     """Yield a report for each line that `ask_squeue` has squeue print."""
-    for row in _split_rows(text, _SQUEUE_FIELDS):
-        exit_code, signal = parse_exit_status(row["exit_code"])
-        report = SlurmReport(
-            job=row["ArrayJobID"],
-            index=parse_number(row["ArrayTaskID"]),
-            name=row["Name"],
-            paths=row["paths"],
-            state=row["State"],
-            nodes=parse_node_list(row["NodeList"]),
-            started=parse_number(row["StartTime"]),
-            ended=parse_number(row["EndTime"]),
-            time_limit=parse_seconds(row["TimeLimit"]),
-            exit_code=exit_code,
-            signal=signal,
-            reason=None if row["Reason"] == "None" else row["Reason"],
-            was_preempted=bool(parse_number(row["PreemptTime"])),
-            restarts=parse_number(row["RestartCnt"]) or 0,
-            has_alternatives="," in row["Partition"] or "," in row["QOS"],
-        )
-        if report.state == "OUT_OF_MEMORY":
-            report.out_of_memory = f"job {report.id}"
-        elif is_oom_status(row["DerivedEC"]):
-            report.out_of_memory = f"a step of job {report.id}"
-        yield report
+    return map(_report_from_squeue_row, _split_rows(text, _SQUEUE_FIELDS))
+
+
+def _report_from_squeue_row(row: dict[str, str]) -> SlurmReport:
+    exit_code, signal = parse_exit_status(row["exit_code"])
+    report = SlurmReport(
+        job=row["ArrayJobID"],
+        index=parse_number(row["ArrayTaskID"]),
+        name=row["Name"],
+        paths=row["paths"],
+        state=row["State"],
+        nodes=parse_node_list(row["NodeList"]),
+        started=parse_number(row["StartTime"]),
+        ended=parse_number(row["EndTime"]),
+        time_limit=parse_seconds(row["TimeLimit"]),
+        exit_code=exit_code,
+        signal=signal,
+        reason=None if row["Reason"] == "None" else row["Reason"],
+        was_preempted=bool(parse_number(row["PreemptTime"])),
+        restarts=parse_number(row["RestartCnt"]) or 0,
+        has_alternatives="," in row["Partition"] or "," in row["QOS"],
+    )
+    if report.state == "OUT_OF_MEMORY":
+        report.out_of_memory = f"job {report.id}"
+    elif is_oom_status(row["DerivedEC"]):
+        report.out_of_memory = f"a step of job {report.id}"
+    return report
 
 
 def parse_sacct(text: str) -> list[SlurmReport]:

@@ -41,6 +41,8 @@ _SUBCOMMANDS = {
     "accept": _Subcommand("accept", "Take the present results as good, stale or made by hand.", uses_backends=True),
     "cancel": _Subcommand("cancel", "Stop jobs, or the whole run.", uses_backends=True),
     "diagnose": _Subcommand("diagnose", "Say why a log, or any cluster's job, shows a failure.", uses_backends=True),
+    "sbatch": _Subcommand("adopt", "Submit a Slurm job as sbatch does, and retry it if it fails."),
+    "adopt": _Subcommand("adopt", "Look after Slurm jobs that other code submitted.", uses_backends=True),
     "audit": _Subcommand("audit", "Say why past Slurm jobs failed, and what that cost.", uses_backends=True),
     "report": _Subcommand("report", "Write a run's story as one HTML page."),
     "share": _Subcommand("share", "Let a Unix group read the runs' status and masked evidence."),

@@ -5,6 +5,7 @@ import time
 
 import click
 
+from mulligan.adoption.intake import has_queued_jobs, submissions_of
 from mulligan.cli import options, terminal
 from mulligan.cli.foreground import reconcile_run
 from mulligan.cli.lookup import choose_run, find_unfinished_run, open_ledger, require_nearby
@@ -59,6 +60,7 @@ def _remove_chosen_run(ledger: Ledger, run_name: str | None, state: str | None) 
 def _remove_runs_ended_before(ledger: Ledger, cutoff: float, state: str | None) -> None:
     runs = ledger.runs()
     old = [run for run in runs if run.ended and run.ended <= cutoff and not is_driven(ledger.store_of(run), run)]
+    old = [run for run in old if not has_queued_jobs(ledger.store_of(run))]
     require_nearby(ledger, old, "clean", state)
     for run in old:
         _remove_run(ledger, ledger.store_of(run), even_if_resumable=True)
@@ -71,11 +73,18 @@ def _remove_run(ledger: Ledger, store: RunStore, even_if_resumable: bool) -> Non
 
     def precondition() -> None:
         require_idle(store, "clean it")
+        if has_queued_jobs(store):  # Nothing would ever release them.
+            raise InputError(
+                f'"{store.name}" has jobs that wait in Slurm for a retry. First: {store.command("cancel")}'
+            )
         if not even_if_resumable:
             _require_nothing_to_resume(store)
 
     checkpoints = describe_own_checkpoints(store)
+    submissions = submissions_of(store)
     ledger.remove(store, precondition)
+    for submission in submissions:
+        submission.delete()
     terminal.show(f'Removed the run "{store.name}" (id:{store.id}) and its logs.')
     if checkpoints:
         terminal.show(checkpoints)

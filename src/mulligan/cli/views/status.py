@@ -25,7 +25,9 @@ def show(store: RunStore, hints: Hints) -> None:
         names = list(counts)
         if len(names) > _MAX_LINES:
             names.sort(key=lambda name: min(map(_STATES_BY_URGENCY.index, counts[name])))
-        rows = [_job_or_table_row(store, name, counts[name]) for name in names[:_MAX_LINES]]
+        # A group's name need not begin its jobs' names, so a group of one is shown as that job.
+        members = {group: name for name, group in store.names()} if store.run().source.accepts_jobs else {}
+        rows = [_job_or_table_row(store, name, counts[name], members.get(name)) for name in names[:_MAX_LINES]]
         terminal.show("", *terminal.align_columns(rows))
         if len(names) > _MAX_LINES:
             terminal.show(f"  and {len(names) - _MAX_LINES:,} more; --json lists them all")
@@ -38,13 +40,14 @@ def show_json(store: RunStore) -> None:
         terminal.show_json(run_document(store), jobs=job_documents(store))
 
 
-def _job_or_table_row(store: RunStore, name: str, counts: Counter[JobState]) -> list[str]:
+def _job_or_table_row(store: RunStore, name: str, counts: Counter[JobState], member: str | None) -> list[str]:
     """Return the two cells for a job, or for a table, whose rows are counted by state."""
     placeholder = summary.placeholder_of(store, name)
     if placeholder and counts.total() == 1:
         return [f"{name}/*", f"{placeholder.state:{_STATE_WIDTH}}  it has no rows yet"]
-    job = store.job(name)
-    if job is None or job.table_name or (job.removed and job.state not in LIVE):
+    is_alone = member is not None and counts.total() == 1
+    job = store.job(member if member and is_alone else name)
+    if job is None or (job.table_name and not is_alone) or (job.removed and job.state not in LIVE):
         return [f"{name}/*", describe_counts(counts)]
     last_attempt = store.attempts(job)[-1] if job.attempts else None
-    return [name, f"{job.state:{_STATE_WIDTH}}  {describe_state(job, last_attempt)}"]
+    return [job.name, f"{job.state:{_STATE_WIDTH}}  {describe_state(job, last_attempt)}"]

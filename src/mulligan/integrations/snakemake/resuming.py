@@ -14,8 +14,9 @@ from snakemake.io import is_flagged
 
 from mulligan.engine.digests import digest
 from mulligan.integrations.snakemake import requests
+from mulligan.ledger.directory import STATE_DIRECTORY
 from mulligan.ledger.lease import is_driven
-from mulligan.ledger.ledger import STATE_DIRECTORY, Ledger
+from mulligan.ledger.ledger import Ledger
 
 RUN_NAME = "snakemake"
 LOCK_RECORD = requests.DIRECTORY / "lock"

@@ -1,0 +1,5 @@
+"""Taking jobs that are already in Slurm's queue into a run, for `mulligan sbatch` and `mulligan adopt`.
+
+`inbox` finds the jobs that `mulligan sbatch` has submitted, and `selection` those that `adopt` means. `jobs` describes
+each as a job of a run, `intake` adds it to the state directory's one run of such jobs, and `serving` drives that run.
+"""

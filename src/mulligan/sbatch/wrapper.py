@@ -1,0 +1,67 @@
+"""Building the script that sbatch is given in place of the user's.
+
+It starts with the user's own comments, on the same lines, so that sbatch reads the same options from it. It holds the
+whole of the user's script, which it runs on the node through `wrapper.sh`.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from shlex import join, quote
+
+from mulligan.sbatch.arguments import header_of
+from mulligan.sbatch.submissions import TOKEN, Request, Submission
+
+MARKER = b"\n# Wrapped by `mulligan sbatch`.\n"
+# With -p, bash neither reads BASH_ENV nor takes in exported functions, and leaves those to the user's script.
+_INTERPRETER = b"#!/bin/bash -p\n"
+
+
+def write_wrapper(
+    submission: Submission, call: str, request: Request, script: bytes, exports: Mapping[str, str]
+) -> str:
+    """Write the wrapper for one call of sbatch, and return its path. `exports` are variables to set for the script.
+
+    The path ends as the script's own does, and leads through a link. Once the job has started, the link leads to the
+    script's own directory, since many scripts ask scontrol where they are.
+    """
+    os.makedirs(submission.path(f"{call}.wrapper"), exist_ok=True)
+    if not os.path.islink(submission.path(call)):
+        os.symlink(f"{call}.wrapper", submission.path(call))
+    submission.write(f"{call}.wrapper/{request.name}", _build(submission, call, request, script, exports))
+    return submission.path(f"{call}/{request.name}")
+
+
+def wrapper_in(path: str) -> str | None:
+    """Return TOKEN/CALL if this text ends with the path of a wrapper."""
+    found = re.search(rf"/sbatch/({TOKEN}/[\w-]+)/[^/]*$", path)
+    return found[1] if found else None
+
+
+def _build(submission: Submission, call: str, request: Request, script: bytes, exports: Mapping[str, str]) -> bytes:
+    header = header_of(script)
+    first_line, _, comments = header.partition(b"\n")
+    # The header is kept on one line, or sbatch would find its #PBS options twice.
+    escaped_header = "".join(f"\\x{byte:02x}" for byte in header)
+    values = {
+        "directory": submission.directory,
+        "call": call,
+        "origin": request.origin or "",
+        "outer_array": request.variables.get("SLURM_ARRAY_JOB_ID") or "",
+        "is_capped": "1" if "retries" in request.own_options else "",
+        "scontrol": _find_scontrol(),
+    }
+    lines = [
+        f"_mulligan_script=$'{escaped_header}'{quote(os.fsdecode(script.removeprefix(header)))}",
+        f"_mulligan_interpreter=({join(map(os.fsdecode, first_line[2:].strip().split(None, 1)))})",
+        f"_mulligan_exports=({join(f'{name}={value}' for name, value in exports.items())})",
+        *(f"_mulligan_{name}={quote(value)}" for name, value in values.items()),
+    ]
+    with open(os.path.join(os.path.dirname(__file__), "wrapper.sh"), "rb") as source:
+        return b"".join([_INTERPRETER, comments, MARKER, os.fsencode("\n".join([*lines, ""])), source.read()])
+
+
+def _find_scontrol() -> str:
+    """Return the path of scontrol, since a job need not inherit the PATH."""
+    candidates = (os.path.join(directory, "scontrol") for directory in os.get_exec_path())
+    return os.path.abspath(next(filter(os.path.isfile, candidates), "/usr/bin/scontrol"))
