@@ -3,6 +3,7 @@
 import base64
 import os
 import pickle
+import sys
 import zlib
 from pathlib import Path
 
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.slow
 def pool(here, monkeypatch):
     monkeypatch.setattr("mulligan.api.executor.calls.shares_a_disk", lambda _: False)
     monkeypatch.syspath_prepend(here.path)
-    with mulligan.Executor(retry=0) as executor:
+    with mulligan.Executor(retry=0, python=sys.executable) as executor:
         yield executor
 
 
@@ -63,6 +64,6 @@ def test_a_project_that_is_too_large_to_send_must_be_the_same_on_the_node(pool, 
 
 def test_a_bundled_call_runs_in_its_bundle(pool, here):
     here.write("data", "packed")
-    with mulligan.Executor(bundle=True) as bundled:
+    with mulligan.Executor(bundle=True, python=sys.executable) as bundled:
         future = bundled.submit(lambda: Path(os.environ["MULLIGAN_BUNDLE"], "data").read_text())
     assert future.result() == "packed"

@@ -21,8 +21,10 @@ APP = """
 """
 # As if hydra-submitit-launcher were not installed.
 WITHOUT_THE_EXTRA = """
-    import os, hydra_plugins
-    hydra_plugins.__path__ = [path for path in hydra_plugins.__path__ if os.path.exists(f"{path}/mulligan_launcher.py")]
+    import importlib.util, os, shutil, hydra_plugins
+    os.mkdir("plugins")
+    shutil.copy(importlib.util.find_spec("hydra_plugins.mulligan_launcher").origin, "plugins")
+    hydra_plugins.__path__ = [os.path.abspath("plugins")]
 """
 
 

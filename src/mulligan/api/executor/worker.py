@@ -16,6 +16,7 @@ import os
 import pickle
 import sys
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -216,8 +217,6 @@ class _SourceFinder:
         self._sources = sources
 
     def find_spec(self, name: str, path: Sequence[str] | None, _target: object = None) -> ModuleSpec | None:
-        from importlib.util import spec_from_file_location
-
         if name not in self._sources:
             return None
         file, directories, digest, source = self._sources[name]
