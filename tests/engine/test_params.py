@@ -5,7 +5,7 @@ import json
 import pytest
 
 import mulligan
-from support import until
+from support import until, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -102,3 +102,37 @@ def test_an_sbatch_script_gets_its_arguments_and_others_are_another_submission(p
         project("run", "--backend", "local", "--name", "n", *flags, "job.sbatch", first, "--", "--once", "")
     assert project.read("ran") == "[a b][--once][][{mulligan.job}][--once][]"
     assert len(json.loads(project("runs", "--json").stdout)["runs"]) == 2
+
+
+def share_an_intermediate(project):
+    """Write a file whose nights share `part`. Each job waits for a file of its own, once it has said that it began."""
+    make = f'echo "$night" > part; touch "made-$night"; {until("make-$night")}'
+    use = f'touch "using-$night"; {until("use-$night")}; cp part "result-$night"'
+    jobs = {"make": {"run": make, "outputs": ["part"], "rerun": False}, "use": {"run": use, "needs": "make"}}
+    project.jobs(jobs, params=["night"])
+    project.write("make-1")
+    first = project.start("run", "jobs.yaml", "--param", "night=1")
+    wait_until(lambda: project.has("using-1"))
+    return first
+
+
+def test_a_night_does_not_succeed_with_a_file_that_another_is_still_writing(project):
+    first = share_an_intermediate(project)
+    project("run", "jobs.yaml", "--once", "--param", "night=2")
+    wait_until(lambda: project.has("made-2"))
+    project.write("use-1")
+    assert first.wait() == 1
+    assert "another run has written" in project("status", "--run", "night=1").stdout
+
+
+def test_an_earlier_night_does_not_succeed_if_its_input_was_replaced_under_a_live_job(project):
+    first = share_an_intermediate(project)
+    first.kill()
+    first.wait()
+    for name in "make-2", "use-2":
+        project.write(name)
+    project("run", "jobs.yaml", "--param", "night=2")
+    project.write("use-1")
+    project.wait_for_rest()
+    project("run", "jobs.yaml", "--once", "--param", "night=2")
+    assert project.status("--run", "night=1")["state"] == "failed"

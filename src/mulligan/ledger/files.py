@@ -45,6 +45,14 @@ class FileRecords:
         """Return this run's outputs that another job has since written."""
         return self._outputs("outputs INDEXED BY overwritten_outputs WHERE run_id = ? AND overwritten", self._run_id)
 
+    def outputs_held_by_rivals(self) -> Iterator[OutputRecord]:
+        """Yield this run's outputs that an attempt of another run holds, and so may already have written."""
+        held = "outputs INDEXED BY claimed_outputs WHERE run_id != ? AND claim NOT NULL"
+        for rival in self._outputs(held, self._run_id):
+            for condition, parameters in self._overlapping(rival.path):
+                ours = f"outputs INDEXED BY current_outputs WHERE NOT overwritten AND {condition} AND run_id = ?"
+                yield from self._outputs(ours, *parameters, self._run_id)
+
     def claimed_outputs(self) -> list[OutputRecord]:
         """Return this run's outputs that an attempt holds."""
         return self._outputs("outputs INDEXED BY claimed_outputs WHERE run_id = ? AND claim NOT NULL", self._run_id)

@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from enum import Enum, auto
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from math import inf
 
 from mulligan.engine.graph import JobNode
@@ -71,8 +71,8 @@ class StalenessCheck:
         self._enqueued_ids: set[int] = set()
         self._propagated_names: set[str] = set()  # The jobs and tables whose dependants have been made stale.
         self._returned_ids: set[int] = set()  # The rows that had left their table, and are back.
-        self._overwritten = defaultdict[int, set[str]](set)  # The outputs that others have since written, by job id.
-        for output in store.files.overwritten_outputs():
+        self._overwritten = defaultdict[int, set[str]](set)  # The outputs that others have since taken, by job id.
+        for output in chain(store.files.overwritten_outputs(), store.files.outputs_held_by_rivals()):
             self._overwritten[output.job_id].add(output.path)
 
     def run(self, outputs: Outputs, synced: SyncResult) -> list[JobRecord]:
@@ -196,12 +196,12 @@ class StalenessCheck:
         return None
 
     def _is_result_awaited(self, node: JobNode) -> bool:
-        """Return whether a job has succeeded, and a dependant has yet to use its result."""
+        """Return whether a job has succeeded, and a dependant has yet to finish with its result."""
         if node.record.state is not JobState.SUCCEEDED:
             return False
         names = node.record.name, node.record.table_name
         dependants = (other for name in names for other in self._index.dependants.get(name, ()))
-        return any(other.record.state is JobState.WAITING for other in dependants)
+        return any(other.record.state in (JobState.WAITING, *LIVE) for other in dependants)
 
     # The second pass: what follows from a job's being about to run.
 
