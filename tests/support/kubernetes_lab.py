@@ -147,14 +147,14 @@ class Cluster:
         volumes = [{"name": name, "hostPath": {"path": path}} for name, path in named.items()]
         return volumes, [{"name": name, "mountPath": path, "readOnly": path in paths} for name, path in named.items()]
 
-    def jobs(self, jobs, ladder=("on-demand",), **pool_keys):
+    def jobs(self, jobs, ladder=("on-demand",), params=None, **pool_keys):
         """Write a jobs file for this cluster. `ladder` lists the pools, or maps each to keys of its own."""
         own = ladder if isinstance(ladder, dict) else {name: {} for name in ladder}
         pools = {
             name: {"backend": "kubernetes", **pool(name), **self.settings(), **pool_keys} | own[name] for name in own
         }
         defaults = {"image": IMAGE, "workdir": str(self.project.path), "ladder": list(ladder)}
-        self.project.jobs(jobs, pools=pools, defaults=defaults)
+        self.project.jobs(jobs, pools=pools, defaults=defaults, params=params)
 
     def restore(self):
         for path in self._path("jobs", "batch/v1"), self._path("pods"):

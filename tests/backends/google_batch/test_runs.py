@@ -202,3 +202,16 @@ def test_the_debug_log_leaves_out_the_files_of_a_bundle(service, project, mullig
 def test_a_boolean_setting_can_be_no(project):
     shown = project("check", "--show-requests", *GOOGLE, "--set", "external_ip=no", "--", "true").stdout
     assert '"noExternalIpAddress": true' in shown
+
+
+@pytest.mark.slow
+def test_a_night_is_detached_and_another_is_resumed_with_its_own_param(service, project, mulligan):
+    job = {"run": 'echo "$night" > "$OUT"', "outputs": {"OUT": "gs://bucket/{night}"}, "image": "debian"}
+    project.jobs({"job": job}, pools=POOLS, params=["night"])
+    mulligan("run", "jobs.yaml", "--once", "--param", "night=$(it's) 1")
+    project("run", "jobs.yaml", "--detach", "--param", "night=2")
+    project("resume", "--run", "id:1")
+    wait_until(lambda: project.status("--run", "night=2")["state"] == "succeeded")
+    published = {path.name: path.read_text() for path in (service.buckets / "bucket").iterdir()}
+    assert published == {"$(it's) 1": "$(it's) 1\n", "2": "2\n"}
+    assert len(service.jobs) == 2
