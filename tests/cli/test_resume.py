@@ -88,6 +88,45 @@ def test_a_variable_that_cron_lacks_is_named_and_nothing_runs_with_a_blank(proje
     assert not project.has("seen")
 
 
+def test_a_setting_that_the_run_lacked_does_not_reach_it_and_the_path_of_a_key_does(project):
+    project.env["GOOGLE_APPLICATION_CREDENTIALS"] = "/tmp/key.json"
+    leave_unfinished(project, "jobs", "env > seen")
+    use_crons_environment(project)
+    project.env["SBATCH_ACCOUNT"] = "another"
+    project("resume")
+    assert "SBATCH_ACCOUNT=another" not in project.lines("seen")
+    assert "GOOGLE_APPLICATION_CREDENTIALS=/tmp/key.json" in project.lines("seen")
+
+
+def test_a_single_command_is_collected_but_not_retried_without_a_variable_that_it_had(project):
+    project.env["GENOME"] = "hg19"
+    for name, ending in ("good", "true"), ("bad", "test -e fixed"):
+        command = f"env | grep GENOME >> {name}; {until('go')}; {ending}"
+        project("run", "--once", "--name", name, "--delay", "0s", "--", "sh", "-c", command, input="")
+    del project.env["GENOME"]
+    project("resume", "--once")
+    project.write("go")
+    project.wait_for_rest()
+    project.write("fixed")
+    assert '"bad" was run with other values of GENOME' in project("resume", expect=2).stderr
+    assert states(project) == ["succeeded", "running"]
+    project.env["GENOME"] = "hg19"
+    project("resume")
+    assert project.lines("bad") == ["GENOME=hg19"] * 2
+
+
+def test_a_run_that_accepts_jobs_is_not_replaced_by_a_run_of_its_settings_file(project):
+    project.jobs({"a": {"run": "true"}})
+    source = PlanSource(str(project.path), file="jobs.yaml", name="open", accepts_jobs=True)
+    with OpenRun.open(source, str(project.path / ".mulligan")) as run, run.client() as client:
+        client.add_job("first", logged())
+        run.close()
+        project("run", "jobs.yaml", "--once")
+        client.add_job("second", logged())
+    project("resume")
+    assert sorted(project.lines("ran")) == ["first", "second"]
+
+
 def test_an_open_run_is_driven_from_its_added_jobs(project):
     for name in "one", "two":
         source = PlanSource(str(project.path), name=name, accepts_jobs=True)

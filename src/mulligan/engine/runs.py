@@ -82,6 +82,8 @@ def unfinished_before(ledger: Ledger, latest: RunStore) -> Iterator[RunStore]:
     for run in ledger.unsettled_runs(current.identity):
         if run.identity != current.identity or run.id >= current.id or run.state is not RunState.RUNNING:
             continue
+        if run.source.accepts_jobs:  # It shares only its settings with this one, and its program will add more jobs.
+            continue
         store = ledger.store_of(run)
         # One that still gets calls of its own may be waiting for rows, and must not be ended for having none.
         awaits_rows = run.driven > current.created and count_states(store)[JobState.HELD]
@@ -96,7 +98,7 @@ def has_been_replaced(ledger: Ledger, store: RunStore) -> bool:
     if source.accepts_jobs or not path_of(source) or is_sbatch_source(source):
         return False
     later = (other for other in ledger.runs() if other.identity == run.identity and other.created > run.driven)
-    return any(other.source.params == source.params for other in later)
+    return any(other.source.params == source.params and not other.source.accepts_jobs for other in later)
 
 
 def is_another_submission(store: RunStore, plan: Plan) -> bool:

@@ -125,6 +125,12 @@ def environment_digest(masks_secrets: bool = True) -> int:
     return digest([(name, _masked(name, value)) for name, value in items] if masks_secrets else items)
 
 
+def work_variables() -> dict[str, int]:
+    """Return a digest of each variable that is set and that a program might take as a parameter."""
+    names = (name for name, value in os.environ.items() if value and _affects_the_work(name, starts_a_path=False))
+    return {name: _value_digest(name) for name in names if not is_session_variable(name)}
+
+
 def is_session_variable(name: str) -> bool:
     """Return whether a variable differs from one login to the next."""
     return re.fullmatch(_SESSION_VARIABLES, name) is not None

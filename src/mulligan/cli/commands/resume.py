@@ -31,7 +31,7 @@ from mulligan.engine.open_run import OpenRun
 from mulligan.ledger.lease import busy_error, is_driven
 from mulligan.ledger.ledger import Ledger
 from mulligan.ledger.run_store import RunStore
-from mulligan.model.errors import BusyError, MulliganError
+from mulligan.model.errors import BusyError, InputError, MulliganError
 from mulligan.model.exit_statuses import BAD_INPUT_STATUS, BUSY_STATUS
 from mulligan.model.states import RunState
 
@@ -123,7 +123,7 @@ class _Controllers:
             process = subprocess.Popen(
                 detached.command_line([*controller_arguments(store, self._quiet), *(["--once"] if self._once else [])]),
                 stdin=subprocess.DEVNULL,
-                env=os.environ | saved.variables,
+                env=saved.restored(),
                 umask=saved.umask,
                 start_new_session=True,  # Otherwise it would get Ctrl-C twice, which means not to wait for attempts.
             )
@@ -169,12 +169,27 @@ def _control(ledger: Ledger, store: RunStore, once: bool, quiet: bool) -> int:
         if store.run().cancelled:  # Only its attempts are left to stop, which needs no jobs file.
             reconcile_run(store)
             return exit_status_of(store)
+        if names := saved_environment.load(store).differing():
+            return _collect_without_launching(store, names, once)
         _drive_if_unfinished(ledger, store, once, quiet)
         while once and _is_in_a_batch_job() and _wait_for_local_attempts(store, started):
             _drive_if_unfinished(ledger, store, once, quiet)
     except BusyError:
         return BUSY_STATUS
     return exit_status_of(store)
+
+
+def _collect_without_launching(store: RunStore, names: Sequence[str], once: bool) -> int:
+    """Record the end of a single command that lacks some of its variables. Its retry would be other work."""
+    reconcile_run(store)
+    if store.run().state is RunState.SUCCEEDED:
+        discard_spool(store)
+    if store.run().ended or (once and store.live_attempts()):
+        return exit_status_of(store)
+    raise InputError(
+        f'Nothing was launched: "{store.name}" was run with other values of {terminal.join_names(names)}. '
+        f"Set the same again, or use the present ones with: {store.command('retry')}"
+    )
 
 
 def _drive_if_unfinished(ledger: Ledger, store: RunStore, once: bool, quiet: bool) -> None:
