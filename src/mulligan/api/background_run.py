@@ -31,7 +31,7 @@ from mulligan.api.run_server import RunServer
 from mulligan.api.runs import check_name
 from mulligan.engine.client import read_job
 from mulligan.engine.open_run import Caller, OpenRun
-from mulligan.ledger.directory import STATE_DIRECTORY
+from mulligan.ledger.directory import choose_state_directory
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import JobSpec, PlanSource
 from mulligan.spec.nodes import as_written
@@ -72,7 +72,7 @@ class BackgroundRun:
         """
         check_name(name)
         source = replace(source_of(settings or {}, name or label), max_running=max_running, is_from_program=True)
-        self.state_directory = os.path.abspath(state or os.environ.get("MULLIGAN_STATE") or STATE_DIRECTORY)
+        self.state_directory = choose_state_directory(state)
         open_run = partial(OpenRun.open, fresh=fresh) if name else OpenRun.start
         self._open = partial(open_run, source, self.state_directory, Caller(observer=LoggingObserver()), slots=slots)
         self._requests = Requests()

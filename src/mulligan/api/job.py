@@ -24,7 +24,7 @@ from mulligan.api.types import Policy
 from mulligan.bundles.paths import MAX_INLINE_SIZE
 from mulligan.bundles.store import BundleStore
 from mulligan.bundles.wrapper import salvage, wrap_command
-from mulligan.ledger.directory import STATE_DIRECTORY, make_state_directory
+from mulligan.ledger.directory import choose_state_directory, make_state_directory
 from mulligan.model.commands import strict_shell
 from mulligan.model.errors import InputError
 from mulligan.model.evidence import LOG_END_BYTES
@@ -195,7 +195,7 @@ class _JobSnapshot:
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
         self._directory = os.getcwd()
-        state_directory = os.path.abspath(os.environ.get("MULLIGAN_STATE") or STATE_DIRECTORY)
+        state_directory = choose_state_directory()
         make_state_directory(state_directory)
         bundle_store = BundleStore(state_directory, state_directory)
         [self._archive] = bundle_store.pack([bundle], self._directory).values()

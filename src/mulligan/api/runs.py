@@ -17,6 +17,7 @@ from mulligan.api.types import JobResult, RunResult
 from mulligan.engine.controller import Mode
 from mulligan.engine.open_run import Caller, OpenRun, RunInterrupted
 from mulligan.ledger import documents
+from mulligan.ledger.directory import choose_state_directory
 from mulligan.ledger.ledger import state_directory_for
 from mulligan.ledger.run_store import RunStore
 from mulligan.model.errors import InputError
@@ -45,13 +46,11 @@ def run(
     if slots is not None and (type(slots) is not int or slots < 1):
         raise InputError(f"slots must be a whole number, 1 or more, but is {slots!r}.")
     source = replace(_source_of(jobs, name), params=_params_as_text(params))
-    chosen = os.fspath(state) if state else os.environ.get("MULLIGAN_STATE")
+    state_directory = choose_state_directory(state, state_directory_for(source))
     logger = LoggingObserver()
     caller = Caller(observer=logger, signals=_signals_to_handle())
     try:
-        with OpenRun.open(
-            source, state_directory_for(source, chosen), caller, slots=slots, once=once, fresh=fresh
-        ) as run:
+        with OpenRun.open(source, state_directory, caller, slots=slots, once=once, fresh=fresh) as run:
             run.drive(Mode.ONCE if once else Mode.UNTIL_DONE, logger)
             if run.had_already_ended:
                 _log.warning(

@@ -4,7 +4,7 @@ import os
 import shlex
 
 from mulligan.cli.lookup import choose_run
-from mulligan.ledger.directory import STATE_DIRECTORY
+from mulligan.ledger.directory import STATE_DIRECTORY, choose_state_directory
 from mulligan.ledger.ledger import Ledger, state_directory_for
 from mulligan.ledger.records import source_of
 from mulligan.ledger.run_store import RunStore
@@ -53,7 +53,7 @@ class Hints:
     def _state_flag(self, default: str, is_absolute: bool = False) -> list[str]:
         """Return `--state DIR`, or nothing if MULLIGAN_STATE, or else `default`, leads to this run's ledger."""
         directory = self._ledger.directory
-        if os.path.realpath(os.environ.get("MULLIGAN_STATE") or default) == directory:
+        if os.path.realpath(choose_state_directory(default=default)) == directory:
             return []
         return ["--state", directory if is_absolute else _short_path(directory)]
 

@@ -16,7 +16,7 @@ from threading import Thread
 from typing import NoReturn
 
 from mulligan.detached import open_privately
-from mulligan.ledger.directory import STATE_DIRECTORY, make_state_directory
+from mulligan.ledger.directory import choose_state_directory, make_state_directory
 from mulligan.model.errors import InputError
 from mulligan.model.exit_statuses import BAD_INPUT_STATUS
 from mulligan.sbatch.arguments import CommandLine, find_script, forbids_requeue, header_of, last_value
@@ -59,7 +59,7 @@ class _Call:
         self._environment = _original_environment()
         self._line = CommandLine(words, self._ask_for_help)
         self._path = self._line.script and find_script(self._line.script)
-        self._state_directory = os.path.abspath(self._environment.get("MULLIGAN_STATE") or STATE_DIRECTORY)
+        self._state_directory = choose_state_directory()
 
     def run(self) -> int:
         """Submit the script inside the wrapper. Whatever cannot be wrapped is left to sbatch, which may refuse it."""

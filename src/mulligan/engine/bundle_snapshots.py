@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from mulligan.bundles.paths import bundle_root, read_changed_files, read_made_files
 from mulligan.bundles.store import BundleStore, one_per_archive, rescue_old_results
-from mulligan.ledger.directory import STATE_DIRECTORY
+from mulligan.ledger.directory import STATE_DIRECTORY, choose_state_directory
 from mulligan.ledger.run_store import RunStore
 from mulligan.model.commands import fill
 from mulligan.model.jobs import Bundle, Plan
@@ -78,7 +78,7 @@ def _describe_bundle(bundle: Bundle, plan: Plan) -> Iterator[str]:
     from mulligan.bundles.contents import OmissionReason, describe_largest
 
     root = bundle_root(bundle, plan.directory)
-    state = os.path.abspath(os.environ.get("MULLIGAN_STATE") or os.path.join(plan.directory, STATE_DIRECTORY))
+    state = choose_state_directory(default=os.path.join(plan.directory, STATE_DIRECTORY))
     made_by_jobs = {os.path.join(root, name) for name in read_made_files(state, root)}
     contents = list_contents(bundle, plan.directory, _declared_outputs(plan) | made_by_jobs)
     files = [entry for entry in contents.entries if not entry.is_directory]

@@ -24,6 +24,7 @@ from mulligan.api.background_run import BackgroundRun, RunClosedError
 from mulligan.api.job_futures import JobOutcome
 from mulligan.integrations.snakemake import requests, resuming, settings
 from mulligan.integrations.snakemake.requests import Request
+from mulligan.ledger.directory import choose_state_directory
 from mulligan.model.errors import InputError, MulliganError
 from mulligan.model.states import JobState
 from mulligan.model.text import printable, public_name
@@ -50,7 +51,7 @@ class MulliganExecutor(RealExecutor):  # type: ignore[misc]
         self._left = {claim: request for request in left for claim in _claims(request.outputs, request.targets)}
         try:
             self._settings = settings.read_settings(self.executor_settings and self.executor_settings.settings)
-            state = resuming.state_directory()
+            state = choose_state_directory()
             self._run = BackgroundRun(self._settings, name=resuming.RUN_NAME, state=state, fresh=not left)
         except MulliganError as error:
             raise WorkflowError(str(error)) from None

@@ -14,7 +14,7 @@ from snakemake.io import is_flagged
 
 from mulligan.engine.digests import digest
 from mulligan.integrations.snakemake import requests
-from mulligan.ledger.directory import STATE_DIRECTORY
+from mulligan.ledger.directory import choose_state_directory
 from mulligan.ledger.lease import is_driven
 from mulligan.ledger.ledger import Ledger
 
@@ -54,10 +54,6 @@ def _unrecorded_outputs(persistence: Any) -> set[str]:
     return outputs
 
 
-def state_directory() -> str:
-    return os.environ.get("MULLIGAN_STATE") or STATE_DIRECTORY
-
-
 def record_lock(persistence: Any) -> None:
     """Note that Snakemake's present lock belongs to this run, and so is stale once that has no controller."""
     requests.DIRECTORY.mkdir(parents=True, exist_ok=True)
@@ -71,8 +67,8 @@ def _describe_lock(persistence: Any) -> str:
 
 def _remove_stale_lock(persistence: Any) -> None:
     is_ours = LOCK_RECORD.exists() and LOCK_RECORD.read_text() == _describe_lock(persistence)
-    if is_ours and Ledger.exists_in(state_directory()):
-        with Ledger(state_directory()) as ledger:
+    if is_ours and Ledger.exists_in(choose_state_directory()):
+        with Ledger(choose_state_directory()) as ledger:
             if not any(is_driven(ledger.store_of(run), run) for run in ledger.runs(RUN_NAME)):
                 persistence.cleanup_locks()
                 (persistence.path / _LOCKS).mkdir(exist_ok=True)  # Snakemake makes it only as it starts.
