@@ -79,7 +79,7 @@ class Accounting:
         """Return the cause of each attempt, in order of id."""
         return [attempt["cause"] for attempt in sorted(self.audit()["attempts"], key=lambda attempt: attempt["id"])]
 
-    def _sacct(self, *arguments, timeout=None):
+    def _sacct(self, *arguments, **settings):
         options = dict(argument.removeprefix("--").partition("=")[::2] for argument in arguments)
         if "helpformat" in options:
             return " ".join(self.fields)

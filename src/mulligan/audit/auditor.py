@@ -22,7 +22,7 @@ from mulligan.model.evidence import LOG_END_BYTES, Cause
 
 MAX_MEASURED = 5000  # The attempts whose steps are read.
 MAX_LOGS = 1000
-_MAX_LOG_CHARACTERS = 8_000_000  # Of all logs together. Diagnosing so many takes a second or two.
+_MAX_LOG_CHARACTERS = 5_000_000  # Of all logs together. Diagnosing so many takes about a second.
 
 _MIN_SAMPLES = 3  # With fewer, the peak of a job's memory is not believed.
 _MIN_NODE_FAILURES = 3

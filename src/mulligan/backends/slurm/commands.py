@@ -30,17 +30,17 @@ class SlurmCommandError(Exception):
         return str(self).splitlines()[-1]
 
 
-def run_command(*argv: str, timeout: float = _COMMAND_TIMEOUT) -> str:
+def run_command(*argv: str, timeout: float = _COMMAND_TIMEOUT, **variables: str) -> str:
     """Run a Slurm command other than sbatch, and return its output in the plain form that `parsing` reads."""
     env = {name: value for name, value in _environment().items() if not name.startswith(_DISPLAY_PREFIXES)}
-    return _run_and_check(argv, env | _PLAIN_OUTPUT, timeout)
+    return _run_and_check(argv, env | _PLAIN_OUTPUT | variables, timeout)
 
 
-def sacct(*arguments: str, timeout: float = _COMMAND_TIMEOUT) -> str:
+def sacct(*arguments: str, timeout: float = _COMMAND_TIMEOUT, **variables: str) -> str:
     """Run sacct on the cluster that the other commands use. It is the only one that ignores SLURM_CLUSTERS."""
     clusters = os.environ.get("SLURM_CLUSTERS")
     options = [f"--clusters={clusters}"] if clusters else []
-    return run_command("sacct", *options, *arguments, timeout=timeout)
+    return run_command("sacct", *options, *arguments, timeout=timeout, **variables)
 
 
 def sbatch(*arguments: str) -> str:

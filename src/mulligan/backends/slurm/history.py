@@ -192,7 +192,9 @@ def _query(fields: Sequence[str], *selection: str) -> Iterator[dict[str, str]]:
     """
     delimiter = f"|{os.urandom(_DELIMITER_BYTES).hex()}|"
     layout = ["--noheader", "--parsable", "--noconvert", f"--delimiter={delimiter}", f"--format={','.join(fields)}"]
-    return _split_rows(sacct("--duplicates", *layout, *selection, timeout=_QUERY_TIMEOUT), fields, delimiter)
+    # Times are plain seconds either way, but without TZ sacct looks at /etc/localtime again for each one.
+    text = sacct("--duplicates", *layout, *selection, timeout=_QUERY_TIMEOUT, TZ="UTC0")
+    return _split_rows(text, fields, delimiter)
 
 
 def _split_rows(text: str, fields: Sequence[str], delimiter: str) -> Iterator[dict[str, str]]:
