@@ -93,7 +93,9 @@ def test_a_member_can_change_nothing_and_read_no_secret(users):
     script = 'echo plain-log-line; echo "Error: $API_TOKEN $DB_PASSWORD refused"; exit 1 # plain-command'
     job = {"run": script, "env": {"DB_PASSWORD": "hunter2-env", "OTHER": "plain-env"}, "retry": 0}
     pools = {"here": {"price": {"cpu": 1}}}
-    owner.jobs({"job": job}, pools=pools, params={"token": "hunter2-param"})
+    owner.jobs(
+        {"job": job, "row": {"run": "true", "each": ["{token}"]}}, pools=pools, params={"token": "hunter2-param"}
+    )
     owner("run", "jobs.yaml", expect=1)
 
     assert "Error: *** *** refused" in member("why").stdout

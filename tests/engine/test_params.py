@@ -74,7 +74,8 @@ def test_declaring_another_param_is_an_edit_of_the_same_run(project):
 
 
 def test_a_secret_param_is_never_shown(project):
-    project.jobs({"a": {"run": 'echo "error: $token"; exit 1'}}, params=["token"], name="with-{token}")
+    jobs = {"a": {"run": 'echo "error: $token"; exit 1'}, "none": {"run": "true", "each": "{token}/*.fq"}}
+    project.jobs(jobs, params=["token"], name="with-{token}")
     given = ["--param", "token=hunter2hunter2"]
     calls = [["run", "jobs.yaml", "--once", *given], ["resume"], ["check", "jobs.yaml", "--json", *given], ["runs"]]
     for call in [*calls, ["status", "--json"], ["why"]]:

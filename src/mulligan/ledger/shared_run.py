@@ -67,8 +67,12 @@ def encode_run(store: RunStore) -> bytes:
     pools = {name: _copy(pool, masked) for name, pool in run.pools.items()}
     header = Header(len(MIGRATIONS), time.time(), _copy(run, masked, identity="", source=source, pools=pools))
     body = Body(jobs=[], attempts=[], failed_hooks=[_copy(hook, masked) for hook in store.failed_hooks()])
+    secret_params = secret_values(run.source.params)
     for job, attempts in store.jobs_with_attempts():
-        body.jobs.append(_copy(job, masked, name=public_name(job.name), digest=0, needs_digest=0))
+        name = public_name(job.name)
+        if any(secret in name for secret in secret_params):  # A param can be part of a row's key.
+            name = f"{masked(name)}#{job.id}"
+        body.jobs.append(_copy(job, masked, name=name, digest=0, needs_digest=0))
         body.attempts += (_copy(attempt, masked) for attempt in attempts)
     first_line = json.dumps(msgspec.to_builtins(header))  # The standard encoder takes paths that are not UTF-8.
     return b"\n".join([first_line.encode(), msgspec.json.encode(body)])

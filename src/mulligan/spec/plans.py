@@ -140,7 +140,7 @@ class _Planner:
         if source:
             self._table_sources[name] = replace(source, parents=parents)
         may_be_empty = settings.allow_empty or self._source.allow_empty
-        absence = Absence(name, _describe_empty_table(table_node), is_allowed=may_be_empty)
+        absence = Absence(name, mask(_describe_empty_table(table_node), self._params), is_allowed=may_be_empty)
         try:
             # One more than the limit is enough for the graph to refuse them.
             jobs = list(islice(self._rows(node, spec, settings, table_node), limits.JOBS + 1))
@@ -148,7 +148,7 @@ class _Planner:
             if not (source and parents):
                 raise
             jobs = []
-            absence = Absence(name, str(error), is_error=True)
+            absence = Absence(name, mask(str(error), self._params), is_error=True)
         return jobs or [placeholder_for_table(spec, for_all_rows, parents, absence)]
 
     def _rows(self, node: YamlNode, spec: JobSpec, settings: JobSettings, table_node: YamlNode) -> Iterator[Job]:
