@@ -3,6 +3,7 @@
 Start with `classify`, which ranks the kinds of evidence, and tries the user's `rules` first. A log is read in steps:
 
     lines              splits it, and tells what kind each line is: a warning, progress, an exception...
+    noise              sets aside earlier runs, and the lines that successful jobs print too
     matching           finds the signatures in each line. They are written in the language of `phrases`
     false_positives    rejects text that mentions a failure without reporting one
     findings           weighs each line that reports trouble

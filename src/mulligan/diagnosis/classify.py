@@ -144,14 +144,15 @@ _STATUS_BY_CODE = {
 
 
 def diagnose(
-    evidence: Evidence, rules: Sequence[Rule] = (), own_values: Sequence[str] = (), environments: Environments = ()
+    evidence: Evidence, rules: Sequence[Rule] = (), own_values: Sequence[str] = (), environments: Environments = (), successful_logs: Sequence[str] = ()
 ) -> Diagnosis:
     """Find the cause of a failure. Whatever the result quotes has its secrets masked.
 
     `own_values` are the job's name and its row's values, which the fingerprint ignores. `environments` hold the
-    variables that the job could read, so that the values of the secret ones are masked too.
+    variables that the job could read, so that the values of the secret ones are masked too. `successful_logs` come
+    from jobs of the same kind that succeeded, so a line that they show too is not why this one failed.
     """
-    classifier = _Classifier(evidence, own_values, environments)
+    classifier = _Classifier(evidence, own_values, environments, successful_logs)
     rule_result = apply_rules(rules, evidence.exit_code, classifier.log, environments)
     diagnosis = (
         classifier.by_rule(rule_result)
@@ -168,13 +169,14 @@ def diagnose(
 class _Classifier:
     """A _Classifier diagnoses one failure. Each `by_` method tries one kind of evidence, and returns None to pass."""
 
-    def __init__(self, evidence: Evidence, own_values: Sequence[str], environments: Environments) -> None:
+    def __init__(self, evidence: Evidence, own_values: Sequence[str], environments: Environments, successful_logs: Sequence[str]) -> None:
         self.log = clean(evidence.log)
         # Snakemake exits 1 whatever its rule did, and only its log has the rule's own status.
         status = rule_status(self.log) if evidence.exit_code == 1 else None
         self._evidence = replace(evidence, exit_code=status) if status else evidence
         self._own_values = own_values
         self._environments = environments
+        self._successful_logs = successful_logs
 
     def by_rule(self, result: RuleResult) -> Diagnosis | None:
         """Take the cause from the user's rule that matched."""
@@ -249,16 +251,19 @@ class _Classifier:
         return Diagnosis(status.cause, text, Basis.EXIT_STATUS, digest, status.advice)
 
     def by_log(self) -> Diagnosis:
-        """Take the log's root cause. This is the last resort, so an empty log is `unknown`."""
+        """Take the log's root cause. This is the last resort, so a log that shows none is `unknown`."""
         root = self._root_cause
         if not root:
             return Diagnosis(Cause.UNKNOWN, f"{self._describe_exit()}, and the log is empty", Basis.NOTHING)
+        if root.cause is Cause.UNKNOWN and root.weight is Weight.NONE:
+            text = f"{self._describe_exit()}, and the log does not say why. It ends: {root.evidence}"
+            return Diagnosis(Cause.UNKNOWN, text, Basis.NOTHING, self._log_fingerprint())
         return Diagnosis(root.cause, root.evidence, Basis.LOG, self._log_fingerprint(), root.advice)
 
     @cached_property
     def _root_cause(self) -> RootCause | None:
         """Read the log, which is the slow part, only if it is needed."""
-        root = find_root_cause(self.log, self._environments)
+        root = find_root_cause(self.log, self._environments, self._successful_logs)
         if root and root.is_guess:
             return replace(root, advice=f"{GUESS_ADVICE} {ADVICE_BY_CAUSE[root.cause]}")
         return root

@@ -29,7 +29,7 @@ _FRAME = re.compile(
 _EXCEPTION_NAME = re.compile(r"[\w.$]++(?::\s|:?$)")
 # An echoed command, a line of source, usage text, a scheduler's directive, or a test runner's report of a test.
 _QUOTED_LINE = re.compile(
-    r"""(?x) \++\  | \$\  | >\s{3} | >>>\ | (?:-*+>|❱)\ *+\d++\  | \d++(?:\ ++[|│]|[|│]\s) | \d++\ {4,}+[a-z]
+    r"""(?x) \++\  | \$\  | >\s{3} | >>>\ | (?:-*+>|❱)\ *+\d++\  | \d++(?:\ ++[|│]|[|│]\s) | \d{1,4}+\ {4,}+[a-z]
     | (?:raise|except)\ \(?[\w.]++(?:[(:,]|$|\ as\ |\ from\ ) | throw\ (?:new\ |er;) | \}?\ ?catch\ ?\( | def\ \w++\(
     | (?:el)?if\ .*(?::|\{|;\ then)$ | (?:echo|printf|grep)\ ["'-]
     | (?:print|logger\.\w++|console\.\w++)\( | assert\ \w++[.(] | [\w.]++\ =\ [\w.]++\(
@@ -41,6 +41,11 @@ _QUOTED_LINE = re.compile(
 _PASSED_TEST = re.compile(r" (?:PASSED|SKIPPED|XFAIL)\b|\.\.\. ok$")
 # The "~~~^^^" under a quoted line of source.
 _UNDERLINE = re.compile(r"\s*+~*+\^[~^]*+\s*+$")
+# A table's heading has only words, and either stands in columns or has a rule under each column.
+_ONLY_WORDS = re.compile(r"[A-Za-z\s|_/()%#-]++")
+_COLUMN_GAP = re.compile(r"\s*+\|\s*+|\s{2,}+|\t")
+_COLUMN_RULES = re.compile(r"[\s|+]*+(?:[-=]{2,}+[\s|+]++)++[-=]{2,}+[\s|+]*+")
+_MIN_COLUMNS = 3
 _SCRIPT_HEADING = re.compile(r"\s*+(?:Command executed|shell):\s*+$")
 _COMPILER_OR_ASSERTION = re.compile(
     r"\S+:\d+:\d+: (?:error|warning|note):|\w+_test\.go:\d+:"
@@ -99,11 +104,12 @@ def is_frame(line: str) -> bool:
 
 
 def is_quotation(lines: list[str], index: int) -> bool:
-    """Tell whether a whole line is a stack frame, source code, an echoed command, usage text or a test that passed."""
+    """Tell whether a whole line is a stack frame, code, a command, usage text, a passed test or a table's heading."""
     message = message_of(lines[index])
     if _FRAME.match(message) or _QUOTED_LINE.match(message) or _PASSED_TEST.search(message):
         return True
-    if index + 1 < len(lines) and _UNDERLINE.match(lines[index + 1]):
+    next_line = lines[index + 1] if index + 1 < len(lines) else ""
+    if _UNDERLINE.match(next_line) or _is_table_heading(message, message_of(next_line)):
         return True
     follows_python_frame = index > 0 and _PYTHON_FRAME.match(message_of(lines[index - 1]))
     if follows_python_frame and _indent(lines[index]) > _indent(lines[index - 1]):
@@ -155,6 +161,12 @@ def is_impossible_request(cause: Cause, lines: list[str], index: int) -> bool:
     unit = (request["unit"] or "b").lower()
     size = float(request["number"].replace(",", "")) * _BYTES_PER_UNIT[unit]
     return size >= _IMPOSSIBLE_SIZES[cause] or size < -1  # -1 is more often an error code than a size.
+
+
+def _is_table_heading(message: str, next_message: str) -> bool:
+    if not next_message or not _ONLY_WORDS.fullmatch(message):
+        return False
+    return len(_COLUMN_GAP.split(message.strip("| "))) >= _MIN_COLUMNS or bool(_COLUMN_RULES.fullmatch(next_message))
 
 
 def _text_before(line: str, position: int, width: int) -> str:

@@ -1,5 +1,6 @@
 """Finding the lines of a log that report trouble, and weighing each by what it says and by what follows it."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 
 from msgspec import Struct
@@ -9,13 +10,16 @@ from mulligan.diagnosis.lines import (
     find_complaint,
     is_carrying_on,
     is_exception,
+    is_normal_end,
     is_progress,
     is_retrying,
+    is_set_up,
     is_warning,
     may_be_trouble,
     reports_lost_work,
 )
 from mulligan.diagnosis.matching import Kind, Match
+from mulligan.diagnosis.noise import is_usual
 from mulligan.model.evidence import Cause
 
 # These do not clear up by themselves, so they still count for something after progress.
@@ -24,6 +28,7 @@ LASTING_CAUSES = frozenset({Cause.MEMORY, Cause.GPU_MEMORY, Cause.DISK, Cause.NO
 _LAST_LINES_READ_WITHOUT_A_MATCH = 150
 _MAX_MATCHED_LINES = 200
 _MAX_LINES_SEARCHED_FOR_PROGRESS = 300
+_SUSTAINED_LINES = 10  # More than a dying program, or the script around it, usually prints.
 _IMPOSSIBLE_REQUEST_ADVICE = (
     "The program asked for a size that no machine has, so more memory will not help. "
     "Look for an overflow, a negative length, a corrupt input or an accidental cross product."
@@ -73,7 +78,7 @@ class Finding(Struct):
     is_guess: bool = False  # It comes from keywords, and not from a signature.
 
 
-def collect_findings(lines: list[str], lowered: dict[int, str], matches: dict[int, list[Match]]) -> list[Finding]:
+def collect_findings(lines: list[str], lowered: dict[int, str], matches: dict[int, list[Match]], successful_logs: Sequence[str]) -> list[Finding]:
     """Return the findings that carry any weight, in the log's order."""
     matched_indexes = sorted(matches)[-_MAX_MATCHED_LINES:]
     last_indexes = list(lowered)[-_LAST_LINES_READ_WITHOUT_A_MATCH:]
@@ -83,11 +88,14 @@ def collect_findings(lines: list[str], lowered: dict[int, str], matches: dict[in
             finding: Finding | None = _from_matches(lines, index, matches[index])
         else:
             finding = _from_unmatched_line(lines[index], index, lowered[index])
-        if finding and not is_quotation(lines, index):
+        if not finding or is_quotation(lines, index):
+            continue
+        if finding.weight is Weight.PLATFORM or not is_usual(lines[index], successful_logs):
             _discount_if_mild(finding, lines)
             findings.append(finding)
     if findings:
         _discount_for_later_progress(findings, lines)
+        _dismiss_survived(findings, lines)
     return [finding for finding in findings if finding.weight]
 
 
@@ -108,6 +116,8 @@ def _weigh(line: str, matches: list[Match]) -> Weight:
     weight = _WEIGHT_BY_KIND[signature.kind]
     if signature.cause in SHORTAGES and weight < Weight.PLATFORM and is_one_guess_of_many(line, best.start, best.end):
         return min(weight, Weight.FAINT)
+    if best.is_hedged and signature.cause is Cause.CONFIG and find_complaint(line[: best.start]) is None:
+        return min(weight, Weight.FAINT)  # A tool's stock guess, which its actual complaint outranks.
     if best.is_hedged:
         weight = min(weight, Weight.SYMPTOM if signature.cause is Cause.NODE else Weight.VAGUE)
     if weight is Weight.VAGUE and is_exception(line):
@@ -138,7 +148,7 @@ def _discount_if_mild(finding: Finding, lines: list[str]) -> None:
         carries_on = is_carrying_on(line[: finding.position])
     else:
         carries_on = is_carrying_on(line) and not is_exception(line)
-    if carries_on:
+    if carries_on or is_set_up(line):
         finding.is_mild = True
         finding.weight = min(finding.weight, Weight.FAINT)
         return
@@ -172,6 +182,36 @@ def _discount_for_later_progress(findings: list[Finding], lines: list[str]) -> N
     for finding in findings:
         finding.is_outlived = finding.index < last_progress
         finding.weight = min(finding.weight, _max_weight(finding, has_recovered=finding.index < last_recovery))
+
+
+def _dismiss_survived(findings: list[Finding], lines: list[str]) -> None:
+    """Take all weight from the trouble that the job plainly survived, even if nothing else explains its failure.
+
+    An exception or a crash is never dismissed here, since buffered output often follows it. Nor is anything in a log
+    where a wrapper reports a failure, since a workflow's other tasks go on after one has failed.
+    """
+    if any(finding.weight is Weight.ECHO for finding in findings):
+        return
+    troubled = {finding.index for finding in findings}
+    sustained_progress = len(lines)
+    for _ in range(_SUSTAINED_LINES):
+        sustained_progress = _last_progress_before(lines, sustained_progress, troubled)
+    for finding in findings:
+        if finding.is_mild:
+            later = lines[finding.index + 1 : finding.index + 1 + _SUSTAINED_LINES]
+            went_on = len(later) == _SUSTAINED_LINES and finding.weight <= Weight.LINGERING
+            has_survived = went_on or any(map(is_normal_end, later))
+        elif finding.cause is Cause.TRANSIENT:
+            has_survived = findings[-1].is_outlived
+        else:
+            has_survived = finding.index < sustained_progress and not _is_fatal_by_nature(finding)
+        if has_survived and (finding.is_mild or not is_exception(lines[finding.index])):
+            finding.weight = Weight.NONE
+
+
+def _is_fatal_by_nature(finding: Finding) -> bool:
+    is_clear = finding.weight >= Weight.WEAK or finding.weight is Weight.LINGERING
+    return finding.weight is Weight.PLATFORM or (is_clear and finding.cause in LASTING_CAUSES | {Cause.ERROR})
 
 
 def _max_weight(finding: Finding, has_recovered: bool) -> Weight:

@@ -17,6 +17,7 @@ _QUOTED_BEFORE = 80  # Characters before that position, when it does.
 _LEVEL_WITHIN = 160  # Characters from the start of a line.
 _EXCEPTION_WITHIN = 300
 _MAX_IGNORED_TRACEBACK_LINES = 30
+_MAX_RECORD_LINES = 6
 
 # A terminal's escape codes, such as those for colours and titles.
 _ESCAPE_CODE = re.compile(
@@ -48,6 +49,15 @@ _LEVEL = re.compile(
 )
 # A line that announces a warning in the next line, as R's and Python's do.
 _WARNING_FOLLOWS = re.compile(r"Warning(?: messages?| in .*)?:$|Exception ignored (?:in|on)")
+# Trouble in setting a job up, after which a shell goes on: in a login profile, with modules, or in tidying files.
+_SET_UP = re.compile(
+    r"""(?x) \S*?/(?:\.(?:bash|zsh|t?csh)\w*+|\.?profile|profile\.d/[^\s:]++|bashrc):\  | Lmod\ has\ detected
+    | ModuleCmd_\w++\.c | .{0,40}Unable\ to\ locate\ a\ modulefile | (?:mkdir|ln):\ .*File\ exists$
+    | (?:rm|rmdir):\ .*No\ such\ file | (?:tput|stty):\ """
+)
+_NORMAL_END = re.compile(
+    r"(?i)\W*+(?:(?:all|job|script|run|program) )?(?:done|ends|ended|finished|completed?)(?: successfully)?(?:\W*+$| at )"
+)
 _RETRYING = re.compile(
     r"""(?ix) \b(?:retrying|will\ (?:be\ )?(?:retry|retried|try\ again)|trying\ again|reconnecting|backing\ off
     | is\ retried|retry\ (?:in\ |loop|\#?\d)|sleeping\ (?:for\ )?\d|(?:tries|retries|attempts)\ (?:left|remaining))"""
@@ -80,15 +90,17 @@ _EXCEPTION = re.compile(
     r"(?:^|: |\" )(?:[\w$]++(?:\.|::))*+[A-Z][\w$]*(?:Error|Exception|Fault|Failure)\b(?::|$| \()"
     r"|^(?:Exception|Error in .*):|^panic: |panicked at|what\(\):"
 )
-# A word such as "error" or "cannot", unless it is part of a name, or of a count such as "0 failed".
+# A word such as "error" or "cannot", unless it is part of a name, of a term such as "error rate", or of "0 failed".
 _COMPLAINT = re.compile(
     r"(?i)(?<![\w/.=-])(?:error|fatal|failed|failure|exception|panic|abort(?:ed|ing)?|cannot|can't|unable to|could not"
     r"|couldn't|invalid|critical|severe)(?![\w/=-]|\.\w|\W{1,2}(?:0|none|null)\b(?![.:]))(?<!\b0 failed)(?<!no error)"
+    r"(?! (?:messages|rates?|bars?|estimates?|correction|handling|tolerance)\b)"
 )
 # Every match of _EXCEPTION or _COMPLAINT holds one of these. "fa" stands for fail, fatal and fault.
 _TROUBLE_FRAGMENTS = "error fa exception panic abort cannot can't unable could invalid critical severe what()".split()  # noqa: SIM905
 _CHAIN_LINK = re.compile(
     r"During handling of the above|The above exception was|Caused by\b|Suppressed:|\[cause\]|--->? "
+    r"|Original Traceback|-- Process \d+ terminated with"
 )
 # What `docker run` prints as it fetches an image.
 _PULL_START = "Unable to find image '"
@@ -187,7 +199,16 @@ def is_warning(lines: list[str], index: int) -> bool:
         return not (is_exception(line) or message_of(line).startswith(("ERROR", "Error")))
     if index and _WARNING_FOLLOWS.match(message_of(lines[index - 1])):
         return True
-    return _ends_ignored_traceback(lines, index)
+    return _ends_ignored_traceback(lines, index) or _continues_debug_record(lines, index)
+
+
+def _continues_debug_record(lines: list[str], index: int) -> bool:
+    """Tell whether a line is an indented part of a DEBUG record, whose level it then shares."""
+    for earlier in range(index, max(index - _MAX_RECORD_LINES, -1), -1):
+        if not lines[earlier].startswith(" "):
+            level = _LEVEL.search(lines[earlier], 0, _LEVEL_WITHIN)
+            return bool(level and level[0] == "DEBUG")
+    return False
 
 
 def _ends_ignored_traceback(lines: list[str], index: int) -> bool:
@@ -198,6 +219,16 @@ def _ends_ignored_traceback(lines: list[str], index: int) -> bool:
         if not lines[earlier].startswith(" "):
             break
     return False
+
+
+def is_set_up(line: str) -> bool:
+    """Tell whether a line comes from a step of setting up, such as `module load`, whose failure seldom stops a job."""
+    return bool(_SET_UP.match(message_of(line)))
+
+
+def is_normal_end(line: str) -> bool:
+    """Tell whether a line says only that the script has reached its end, as "Done." does."""
+    return bool(_NORMAL_END.match(message_of(line)))
 
 
 def is_retrying(line: str) -> bool:

@@ -1,6 +1,7 @@
 """Choosing the one finding in a log that explains the others."""
 
 import re
+from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from mulligan.diagnosis.keyword_fallback import guess_cause
 from mulligan.diagnosis.lines import (
     Environments,
     is_chain_link,
+    is_normal_end,
     is_progress,
     is_warning,
     mask_line,
@@ -22,6 +24,7 @@ from mulligan.diagnosis.lines import (
     without_image_pulls,
 )
 from mulligan.diagnosis.matching import find_matches, lines_to_search
+from mulligan.diagnosis.noise import is_usual, last_run
 from mulligan.diagnosis.notebooks import with_plain_tracebacks
 from mulligan.diagnosis.phrases import WORD
 from mulligan.diagnosis.snakemake_logs import without_snakemake
@@ -30,6 +33,14 @@ from mulligan.model.evidence import Cause
 _MAX_CHAIN_LINES = 400  # Between two exceptions of one chain.
 _MAX_REPORT_LINES = 15  # Between two lines that report one error.
 _LAUNCHER = re.compile(r"mpirun|mpiexec|prterun|srun:|KILLED BY SIGNAL")
+_FAILED_TASK = re.compile(r"(?i)exited with (?:exit )?(?:code|status)")
+_MAX_LINES_OF_A_BARE_MESSAGE = 5
+_OBJECTION = re.compile(
+    r"(?i)\b(?:no|not|bad|wrong|missing|must|too|unknown|unexpected|unsupported|illegal|expected|empty|requires?d?)\b"
+    r"|n't\b"
+)
+# Two lines of one sentence, which was wrapped to fit a terminal.
+_WRAPPED_SENTENCE = re.compile(r"[A-Z][^:\n]{58,78}[a-z,]\n[a-z]++ [^:\n]*?\.(?: |$)")
 _SPACE_SHORTAGES = frozenset({Cause.MEMORY, Cause.GPU_MEMORY, Cause.DISK})
 # Each of these can lead to the messages of the other causes, but is never the result of one.
 _UNDERLYING_CAUSES = LASTING_CAUSES | {Cause.PREEMPTED, Cause.CAPACITY, Cause.TIMEOUT}
@@ -45,7 +56,7 @@ _PLATFORM_PRECEDENCE = [
 ]
 
 # How the line that joins two exceptions begins.
-_CAUSED_BY = "Caused"  # Java and others: the later exception caused the earlier.
+_CAUSED_BY = ("Caused", "Original", "-- Process")  # Java, PyTorch and others: the later exception caused the earlier.
 _RAISED_FROM = "The above"  # Python: the earlier exception caused the later.
 _RAISED_WHILE_HANDLING = "During"  # Python: the earlier exception was caught, and the later is the failure.
 
@@ -63,24 +74,27 @@ class RootCause(Struct, frozen=True):
     is_guess: bool
 
 
-def find_root_cause(text: str, environments: Environments = ()) -> RootCause | None:
+def find_root_cause(text: str, environments: Environments = (), successful_logs: Sequence[str] = ()) -> RootCause | None:
     """Read a cleaned log, and return its root cause, or None if it has no text. Only what is quoted is masked."""
-    text = with_plain_tracebacks(without_snakemake(without_image_pulls(text)))
+    text = with_plain_tracebacks(without_snakemake(without_image_pulls(last_run(text))))
     lines = split_lines(text)
     if not lines:
         return None
     lowered = lines_to_search(lines)
     matches = find_matches(lines, lowered)
-    findings = collect_findings(lines, lowered, matches)
-    last_line = Finding(len(lines) - 1, 0, Cause.ERROR, Weight.NONE)
-    root = _choose_root(findings, lines) if findings else last_line
-    root = guess_cause(root, lines, matches) or root
+    findings = collect_findings(lines, lowered, matches, successful_logs)
+    root = _choose_root(findings, lines) if findings else _last_words(lines, successful_logs)
+    guess = guess_cause(root, lines, matches)
+    if guess and not is_usual(lines[guess.index], successful_logs):
+        root = guess
 
     line = mask_line(lines[root.index], text, environments).rstrip()
     if root.index + 1 < len(lines):
         line = _join_continuation(line, mask_line(lines[root.index + 1], text, environments))
     position_after_masking = len(mask_line(lines[root.index], text, environments, end=root.position))
     evidence = quote(line, position_after_masking)
+    if root.index and _WRAPPED_SENTENCE.match(f"{lines[root.index - 1]}\n{line}"):
+        evidence = quote(f"{mask_line(lines[root.index - 1], text, environments)} {line}")
     message = message_of(line)
     return RootCause(
         root.cause,
@@ -92,6 +106,19 @@ def find_root_cause(text: str, environments: Environments = ()) -> RootCause | N
         is_outlived=root.is_outlived,
         is_guess=root.is_guess,
     )
+
+
+def _last_words(lines: list[str], successful_logs: Sequence[str]) -> Finding:
+    """Return the last line of a log that reports no trouble: as an `error` if it may be why, and else as `unknown`.
+
+    It may be why if it objects to something, or if it is nearly all that the program printed.
+    """
+    index = len(lines) - 1
+    line = lines[index]
+    is_routine = is_progress(line) or is_normal_end(line) or is_warning(lines, index)
+    is_message = len(lines) <= _MAX_LINES_OF_A_BARE_MESSAGE or _OBJECTION.search(line)
+    may_be_why = is_message and not is_routine and not is_usual(line, successful_logs)
+    return Finding(index, 0, Cause.ERROR if may_be_why else Cause.UNKNOWN, Weight.NONE)
 
 
 def _join_continuation(line: str, next_line: str) -> str:
@@ -112,13 +139,42 @@ def _choose_root(findings: list[Finding], lines: list[str]) -> Finding:
         return _line_behind_echo(heaviest[0], lines)
     if max_weight in (Weight.FAINT, Weight.LINGERING, Weight.WARNED):
         return heaviest[-1]  # None of them stopped the program outright, so the last is the likeliest.
+    if max_weight is Weight.COMPLAINT:
+        heaviest = _last_report(heaviest)
     root = heaviest[0]
     for later in heaviest[1:]:
         if _is_better_root(later, root, lines):
             root = later
     if root.cause is Cause.ERROR:
         return _unwrap_exception(root, findings, lines)
+    if root.cause in (Cause.UNKNOWN, Cause.CANCELLED) and root.weight is Weight.VAGUE:
+        return _failure_behind_stop(root, findings, lines)
     return _first_rank_to_fail(root, findings, lines)
+
+
+def _last_report(findings: list[Finding]) -> list[Finding]:
+    """Return the last findings that stand close together. A complaint that much other output followed was not fatal."""
+    start = len(findings) - 1
+    while start and findings[start].index - findings[start - 1].index <= _MAX_REPORT_LINES:
+        start -= 1
+    return findings[start:]
+
+
+def _failure_behind_stop(stop: Finding, findings: list[Finding], lines: list[str]) -> Finding:
+    """Return the failure just before a stop that gives no reason, if there is one, and otherwise `stop`.
+
+    When one process of a parallel job fails, its launcher terminates the rest, and each of them may say so.
+    """
+    report = _last_report([finding for finding in findings if finding.index <= stop.index])
+    for finding in report:
+        message = message_of(lines[finding.index])
+        if message == message_of(lines[stop.index]):
+            break
+        if finding.weight is Weight.COMPLAINT and not finding.is_outlived:
+            return finding
+        if finding.weight is Weight.ECHO and _FAILED_TASK.search(message):
+            return finding
+    return stop
 
 
 def _platform_precedence(finding: Finding) -> int:
@@ -194,7 +250,7 @@ def _are_one_report(earlier: Finding, later: Finding) -> bool:
 def _is_more_exact(later: Finding, earlier: Finding, lines: list[str]) -> bool:
     """Tell whether the later of two findings with one cause says more."""
     if later.cause is Cause.ERROR:
-        return _chain_link(earlier, later, lines).startswith((_CAUSED_BY, _RAISED_WHILE_HANDLING))
+        return _chain_link(earlier, later, lines).startswith((*_CAUSED_BY, _RAISED_WHILE_HANDLING))
     return earlier.advice is None and later.advice is not None
 
 
