@@ -43,7 +43,7 @@ def test_a_guess_says_that_it_is_one():
     ],
 )
 def test_a_shortage_is_guessed_only_from_the_failures_own_plain_words(log):
-    assert cause_of(log) == "error"
+    assert cause_of(log) == ("unknown" if log.startswith("WARNING") else "error")
 
 
 def test_a_negation_ends_with_its_clause():

@@ -92,7 +92,7 @@ def test_the_evidence_is_the_telling_part_of_a_long_line():
 
 
 def test_only_the_end_of_a_log_is_read():
-    assert diagnose(Evidence(exit_code=1, log="MemoryError\n" + "x\n" * LOG_END_BYTES)).cause == "error"
+    assert diagnose(Evidence(exit_code=1, log="MemoryError\n" + "x\n" * LOG_END_BYTES)).cause == "unknown"
 
 
 def test_any_text_gets_a_diagnosis():

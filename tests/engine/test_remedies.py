@@ -149,3 +149,14 @@ def test_the_json_has_the_documented_fields(project):
     assert attempt["started"].endswith("Z")
     assert attempt["started"] <= attempt["ended"]
     assert all(attempt[field] for field in ("node", "backend_id", "peak_memory", "cost"))
+
+
+@pytest.mark.slow
+def test_a_line_that_a_successful_row_printed_is_not_the_cause(project):
+    """The first run sees the sibling succeed, and the second finds it in the ledger."""
+    run = "echo 'cache: Permission denied'; test $n = 1 || (echo 'RuntimeError: no samples'; exit 1)"
+    project.jobs({"fit": {"run": run, "each": "rows.csv", "retry": 0}}, pools={"local": {"max_running": 1}})
+    (project.path / "rows.csv").write_text("n\n1\n2\n")
+    project("run", "jobs.yaml", expect=1)
+    project("retry", expect=1)
+    assert project.history("fit/2", "cause") == ["error", "error"]

@@ -144,7 +144,11 @@ _STATUS_BY_CODE = {
 
 
 def diagnose(
-    evidence: Evidence, rules: Sequence[Rule] = (), own_values: Sequence[str] = (), environments: Environments = (), successful_logs: Sequence[str] = ()
+    evidence: Evidence,
+    rules: Sequence[Rule] = (),
+    own_values: Sequence[str] = (),
+    environments: Environments = (),
+    successful_logs: Sequence[str] = (),
 ) -> Diagnosis:
     """Find the cause of a failure. Whatever the result quotes has its secrets masked.
 
@@ -169,7 +173,9 @@ def diagnose(
 class _Classifier:
     """A _Classifier diagnoses one failure. Each `by_` method tries one kind of evidence, and returns None to pass."""
 
-    def __init__(self, evidence: Evidence, own_values: Sequence[str], environments: Environments, successful_logs: Sequence[str]) -> None:
+    def __init__(
+        self, evidence: Evidence, own_values: Sequence[str], environments: Environments, successful_logs: Sequence[str]
+    ) -> None:
         self.log = clean(evidence.log)
         # Snakemake exits 1 whatever its rule did, and only its log has the rule's own status.
         status = rule_status(self.log) if evidence.exit_code == 1 else None

@@ -78,7 +78,9 @@ class Finding(Struct):
     is_guess: bool = False  # It comes from keywords, and not from a signature.
 
 
-def collect_findings(lines: list[str], lowered: dict[int, str], matches: dict[int, list[Match]], successful_logs: Sequence[str]) -> list[Finding]:
+def collect_findings(
+    lines: list[str], lowered: dict[int, str], matches: dict[int, list[Match]], successful_logs: Sequence[str]
+) -> list[Finding]:
     """Return the findings that carry any weight, in the log's order."""
     matched_indexes = sorted(matches)[-_MAX_MATCHED_LINES:]
     last_indexes = list(lowered)[-_LAST_LINES_READ_WITHOUT_A_MATCH:]

@@ -56,7 +56,8 @@ _SET_UP = re.compile(
     | (?:rm|rmdir):\ .*No\ such\ file | (?:tput|stty):\ """
 )
 _NORMAL_END = re.compile(
-    r"(?i)\W*+(?:(?:all|job|script|run|program) )?(?:done|ends|ended|finished|completed?)(?: successfully)?(?:\W*+$| at )"
+    r"(?i)\W*+(?:(?:all|job|script|run|program) )?(?:done|ends|ended|finished|completed?)"
+    r"(?: successfully)?(?:\W*+$| at )"
 )
 _RETRYING = re.compile(
     r"""(?ix) \b(?:retrying|will\ (?:be\ )?(?:retry|retried|try\ again)|trying\ again|reconnecting|backing\ off

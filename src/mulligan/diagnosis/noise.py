@@ -1,4 +1,4 @@
-"""Setting aside the parts of a log that are not about this failure: earlier runs, and what successful jobs print too."""
+"""Setting aside what in a log is not about this failure: earlier runs, and what successful jobs print too."""
 
 import re
 from collections.abc import Sequence

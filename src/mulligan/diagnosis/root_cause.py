@@ -74,7 +74,9 @@ class RootCause(Struct, frozen=True):
     is_guess: bool
 
 
-def find_root_cause(text: str, environments: Environments = (), successful_logs: Sequence[str] = ()) -> RootCause | None:
+def find_root_cause(
+    text: str, environments: Environments = (), successful_logs: Sequence[str] = ()
+) -> RootCause | None:
     """Read a cleaned log, and return its root cause, or None if it has no text. Only what is quoted is masked."""
     text = with_plain_tracebacks(without_snakemake(without_image_pulls(last_run(text))))
     lines = split_lines(text)

@@ -12,6 +12,7 @@ from mulligan.engine.graph import JobNode
 from mulligan.engine.hooks import Hooks, gave_up_message
 from mulligan.engine.learning import LearningTracker
 from mulligan.engine.secrets import environments_of, safe_text
+from mulligan.engine.siblings import SiblingLogs
 from mulligan.engine.state import LiveRun
 from mulligan.ledger.records import CANCELLED_BY_OWNER, AttemptRecord, HookKind
 from mulligan.model.decisions import Action, Decision
@@ -37,6 +38,7 @@ class UpdateHandler:
         self._hooks = hooks
         self._learning = learning
         self._admission = admission
+        self._siblings = SiblingLogs(run)
         for node, attempt in run.live_attempts():
             self._watch_for_stall(node, attempt)
 
@@ -138,7 +140,10 @@ class UpdateHandler:
             decision = self._decide_after_stop(node, attempt)
         else:
             has_stalled = was_stopped or evidence.has_stalled
-            diagnosis = _diagnose_stall(node.planned) if has_stalled else _diagnose(node.planned, evidence)
+            if has_stalled:
+                diagnosis = _diagnose_stall(node.planned)
+            else:
+                diagnosis = _diagnose(node.planned, evidence, self._siblings.read(node))
             _copy_diagnosis(attempt, diagnosis, evidence)
             self._run.keep_growth(node, attempt)
             decision = self._decide_after_failure(node, attempt, diagnosis, ended, made_progress)
@@ -149,6 +154,7 @@ class UpdateHandler:
         if run.has_plan and (node.is_removed or not run.results.record_success(node, attempt)):
             run.request_reload()  # What it ran is no longer what the plan asks for.
         self._learning.observe(node, attempt)
+        self._siblings.add(node)
         run.end_job(node, JobState.SUCCEEDED, ended)
         run.end_attempt(node, attempt)
 
@@ -256,13 +262,13 @@ class UpdateHandler:
             run.stop_attempt(attempt, Stop.STALL)
 
 
-def _diagnose(job: Job | None, evidence: Evidence) -> Diagnosis:
+def _diagnose(job: Job | None, evidence: Evidence, successful_logs: list[str]) -> Diagnosis:
     """Find the cause of a failure, by the job's own rules too if the plan still has the job."""
     from mulligan.diagnosis import diagnose  # A run without failures never pays for loading it.
 
     if job is None:
         return diagnose(evidence, environments=environments_of(job))
-    return diagnose(evidence, job.spec.rules, job.values, environments_of(job))
+    return diagnose(evidence, job.spec.rules, job.values, environments_of(job), successful_logs)
 
 
 def _diagnose_stall(job: Job | None) -> Diagnosis:

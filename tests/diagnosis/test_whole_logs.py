@@ -1,0 +1,100 @@
+"""A whole log holds much besides its failure: start-up noise, earlier runs, survived trouble and an aftermath."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from mulligan.diagnosis import diagnose
+from mulligan.model.evidence import Diagnosis, Evidence
+
+CASES = [
+    json.loads(line)
+    for line in (Path(__file__).parent / "labelled" / "tuned_on_whole_logs.jsonl").read_bytes().splitlines()
+]
+BUG = 'Traceback (most recent call last):\n  File "run.py", line 9, in main\n    step()\nRuntimeError: no samples\n'
+WORK = "".join(f"epoch {number} loss 0.4\n" for number in range(12))
+NO_MODULE = "Lmod has detected the following error: The following module(s) are unknown: 'gcc/4'\n"
+LSF_START = "Sender: LSF System <lsf@n1>\nSubject: Job 7: <a> Exited\n{}\nThe output (if any) follows:\n"
+SLURM_END = "slurmstepd: error: *** JOB 4 ON n1 CANCELLED AT 2026-01-0{}T00:00:00 DUE TO {} ***\n"
+
+
+def read(log: str, *successful_logs: str, exit_code: int = 1) -> Diagnosis:
+    return diagnose(Evidence(exit_code=exit_code, log=log), successful_logs=successful_logs)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+def test_each_case_gets_its_cause_and_its_line(case):
+    found = read(case["log"], exit_code=case["exit_code"])
+    assert found.cause in {case["cause"], *case["also"]}
+    assert (case["evidence"] or "") in found.evidence
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        WORK,
+        "Done.\n",
+        NO_MODULE + WORK,
+        "run.sh: line 3: nvidia-smi: command not found\n" + WORK,
+        "ERROR: 503 Service Unavailable\nepoch 2\n",
+        "WARNING: low on memory\n" + "0.25 0.75\n" * 12,
+        WORK + "Name    State    Time limit\nfit     ended    05:00:00\n",
+    ],
+)
+def test_a_log_that_explains_nothing_is_unknown(log):
+    found = read(log)
+    assert (found.cause, found.basis) == ("unknown", "nothing")
+
+
+@pytest.mark.parametrize(
+    ("log", "expected"),
+    [
+        (NO_MODULE, "config"),
+        (NO_MODULE + BUG, "error"),
+        (WORK + "the header has too few fields\n", "error"),
+        ("ModuleNotFoundError: No module named 'torch'\n" + WORK, "config"),
+        ("run.sh: line 2: 77 Killed  bwa mem\n" + WORK, "memory"),
+        ("curl: (7) Connection refused\nprocessed 2 of 9\nmake: *** [all] Error 7\n", "transient"),
+    ],
+)
+def test_a_failure_still_counts_among_other_output(log, expected):
+    assert read(log).cause == expected
+
+
+@pytest.mark.parametrize(
+    "footer",
+    ["JobID | Elapsed | Time limit\n4 | 00:01 | 05:00\n", "Elapsed Time limit\n------- ----------\n  00:01 05:00\n"],
+)
+def test_a_table_s_heading_does_not_outrank_a_bug(footer):
+    assert read(BUG + footer).evidence == "RuntimeError: no samples"
+
+
+@pytest.mark.parametrize(
+    ("log", "expected"),
+    [
+        (LSF_START.format("TERM_MEMLIMIT: job killed") + WORK + LSF_START.format("") + BUG, "error"),
+        (LSF_START.format("") + BUG + LSF_START.format("TERM_MEMLIMIT: job killed") + WORK, "memory"),
+        (SLURM_END.format(1, "PREEMPTION") + WORK + SLURM_END.format(2, "TIME LIMIT"), "timeout"),
+    ],
+)
+def test_only_the_last_run_in_a_file_is_read(log, expected):
+    assert read(log).cause == expected
+
+
+def test_a_line_that_a_successful_job_printed_is_noise():
+    noise = "{} cannot open /scratch/{}/cache: Permission denied\n".format
+    sibling = noise("10:00:01", 88231) + WORK
+    failed = noise("11:42:07", 88407)
+    assert read(failed + BUG).cause == "config"
+    assert read(failed + BUG, sibling).evidence == "RuntimeError: no samples"
+    assert read(failed, sibling).cause == "unknown"
+
+
+def test_a_line_with_another_status_is_not_noise():
+    assert read("HTTP status 503\n", "HTTP status 200\n").cause == "transient"
+
+
+def test_a_scheduler_s_reason_is_never_noise():
+    killed = "slurmstepd: error: Detected 1 oom_kill event in StepId=4.batch\n"
+    assert read(killed, killed).cause == "memory"
