@@ -19,9 +19,9 @@ class EarlierRuns:
 
     def __init__(self, database: Database, run_id: int, count: int) -> None:
         self._database = database
-        sql = """SELECT id FROM runs WHERE id != ?1 AND identity = (SELECT identity FROM runs WHERE id = ?1)
-                 ORDER BY id DESC LIMIT ?2"""
-        self._run_ids = json.dumps([found for (found,) in database.rows(sql, run_id, count)])
+        sql = """SELECT id FROM runs WHERE id != ? AND identity = (SELECT identity FROM runs WHERE id = ?)
+                 ORDER BY id DESC LIMIT ?"""
+        self._run_ids = json.dumps([found for (found,) in database.rows(sql, run_id, run_id, count)])
 
     def jobs_that_ran_short(self) -> Iterator[_JobWithAttempts]:
         """Yield the jobs that ran out of something, or that used more than they asked for, oldest first."""

@@ -9,8 +9,8 @@ from mulligan.ledger.database import Database
 from mulligan.ledger.records import KEPT_FILES, OUTPUTS, KeptKind, KeptRecord, OutputRecord
 
 _WORK = "name, identity, json_extract(source, '$.params', '$.arguments')"
-# The ids of the earlier runs that the run ?1 replaces. With other params or arguments, a run is other work.
-PREDECESSORS = f"SELECT id FROM runs WHERE id < ?1 AND ({_WORK}) = (SELECT {_WORK} FROM runs WHERE id = ?1)"
+# The ids of the earlier runs that one replaces, given its id twice. Other params or arguments are other work.
+PREDECESSORS = f"SELECT id FROM runs WHERE id < ? AND ({_WORK}) = (SELECT {_WORK} FROM runs WHERE id = ?)"
 
 
 class FileRecords:
@@ -39,7 +39,7 @@ class FileRecords:
     def outputs_of_predecessors(self) -> list[OutputRecord]:
         """Return what still stands of the work of the earlier runs that have this one's name, source and params."""
         standing = f"outputs WHERE run_id IN ({PREDECESSORS}) AND NOT overwritten AND claim IS NULL"
-        return self._outputs(standing, self._run_id)
+        return self._outputs(standing, self._run_id, self._run_id)
 
     def overwritten_outputs(self) -> list[OutputRecord]:
         """Return this run's outputs that another job has since written."""

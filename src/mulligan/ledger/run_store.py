@@ -32,7 +32,7 @@ _OF_THE_RUN = "jobs INDEXED BY jobs_by_run CROSS JOIN attempts ON jobs.id = job_
 _OF_SOME = "attempts INDEXED BY {} CROSS JOIN jobs ON jobs.id = job_id WHERE run_id = ? AND {}"
 _LIVE = _OF_SOME.format("one_live_attempt_a_job", "attempts.ended IS NULL")
 _FAILED = _OF_SOME.format("failed_attempts", "cause NOT NULL")
-_NAMED = "(name IN (SELECT value FROM json_each(?2)) OR table_name IN (SELECT value FROM json_each(?2)))"
+_NAMED = "(name IN (SELECT value FROM json_each(?)) OR table_name IN (SELECT value FROM json_each(?)))"
 _STATES = frozenset(JobState)
 _NOTABLE = "(state IN ('failed', 'held', 'cancelled') OR stale NOT NULL OR removed)"
 _NOTABLE_JOBS = f"jobs INDEXED BY notable_jobs WHERE run_id = ? AND {_NOTABLE}"
@@ -71,7 +71,7 @@ class RunStore:
 
     def predecessor(self) -> "RunStore | None":
         """Return the last run before this one with the same name, source and params."""
-        number = self._database.value(f"SELECT max(id) FROM ({PREDECESSORS})", self.id)
+        number = self._database.value(f"SELECT max(id) FROM ({PREDECESSORS})", self.id, self.id)
         return self.other(number) if number else None
 
     def save_run(self, run: RunRecord) -> None:
@@ -204,8 +204,9 @@ class RunStore:
         """Count the jobs and the attempts of these jobs and tables, and say whether any is under way."""
         [(jobs, attempts, unfinished)] = self._database.rows(
             f"""SELECT count(*), total(attempts), total(state NOT IN ('succeeded', 'failed', 'cancelled')) FROM jobs
-                WHERE run_id = ?1 AND NOT removed AND {_NAMED}""",
+                WHERE run_id = ? AND NOT removed AND {_NAMED}""",
             self.id,
+            json.dumps(names),
             json.dumps(names),
         )
         return jobs, int(attempts), bool(unfinished)
@@ -213,8 +214,8 @@ class RunStore:
     def revision_of(self, names: Sequence[str]) -> int:
         """Return a number that changes when one of these jobs or rows starts over or is removed, but not when added."""
         sql = f"""SELECT total(granted_after + removed * (attempts << 24)) FROM jobs
-                  WHERE run_id = ?1 AND {_NAMED}"""
-        return int(self._database.value(sql, self.id, json.dumps(names)))
+                  WHERE run_id = ? AND {_NAMED}"""
+        return int(self._database.value(sql, self.id, json.dumps(names), json.dumps(names)))
 
     def activity(self) -> list[tuple[float, float]]:
         """Return when each attempt was launched and when it ended, in the order of launch. A live one never ends."""
