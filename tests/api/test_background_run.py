@@ -80,6 +80,18 @@ def test_a_job_is_cancelled_by_its_future_until_it_starts_and_by_the_run_after_t
     assert here.states() == {"running": "cancelled", "waiting": "cancelled"}
 
 
+def test_a_cancelled_job_is_not_launched_before_the_controller_has_taken_the_request(here):
+    with BackgroundRun(slots=1) as run:
+        first = run.submit("first", logged(until("go")))
+        second = run.submit("second", logged())
+        run.flush()
+        with run.batch():  # No request is taken until it ends.
+            assert second.cancel()
+            here.write("go")
+            first.result()
+    assert here.history("second", "cause") == []
+
+
 def test_a_controller_that_dies_fails_every_waiter(here, monkeypatch):
     run = BackgroundRun()
     future = run.submit("job", {"run": until("never")})

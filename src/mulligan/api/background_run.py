@@ -113,6 +113,7 @@ class BackgroundRun:
         *,
         again: Again = False,
         conclude: Callable[[JobOutcome], T],
+        prevent_start: Callable[[], bool] | None = None,
     ) -> JobFuture[T]: ...
 
     def submit(
@@ -123,6 +124,7 @@ class BackgroundRun:
         *,
         again: Again = False,
         conclude: Callable[[JobOutcome], Any] = lambda outcome: outcome,
+        prevent_start: Callable[[], bool] | None = None,
     ) -> JobFuture[Any]:
         """Ask for a job with these keys of the jobs file. Keys that are wrong raise InputError at once.
 
@@ -131,7 +133,7 @@ class BackgroundRun:
         that has already succeeded runs again, and a live one is still adopted. `again` may be a test of its outcome.
         """
         job, keys = read_job(self.plan, name, as_written(keys, name), group)
-        future = JobFuture(name, conclude, self.cancel)
+        future = JobFuture(name, conclude, self.cancel, prevent_start, is_launched=name in self._requests.inherited)
         with self._requesting() as requests:
             if requests.error or requests.is_closing:
                 raise RunClosedError(str(requests.error or f'"{self.plan.name}" is closed, so it takes no more jobs.'))

@@ -41,33 +41,69 @@ class JobOutcome(Struct, frozen=True):
 
 
 class JobFuture(Future[T]):
-    """A JobFuture is running from its job's first start, through any retries. Until then `cancel` withdraws the job."""
+    """A JobFuture is running from its job's first start, through any retries. If it is cancelled, its job never ran."""
 
-    def __init__(self, name: str, conclude: Callable[[JobOutcome], T], on_cancel: Callable[[str], None]) -> None:
-        """`conclude` turns the job's outcome into the future's result, or raises its exception."""
+    def __init__(
+        self,
+        name: str,
+        conclude: Callable[[JobOutcome], T],
+        stop: Callable[[str], None],
+        prevent_start: Callable[[], bool] | None,
+        is_launched: bool,
+    ) -> None:
+        """`conclude` turns the job's outcome into the future's result, or raises its exception.
+
+        `prevent_start` keeps a job that a backend already has from doing its work, or returns False if it is too late.
+        """
         super().__init__()
         self.name = name
         self._conclude = conclude
-        self._on_cancel = on_cancel
-        self._is_claimed = False
-        self._claim_lock = threading.Lock()
+        self._stop = stop
+        self._prevent_start = prevent_start
+        self._lock = threading.RLock()  # A finalizer may cancel the future in a thread that holds it.
+        self._is_launched = is_launched
+        self._is_pending = True
+        self._is_withdrawn = False
 
     def cancel(self) -> bool:
-        """Cancel the job unless it has been seen to start. If it has started unseen, it is stopped."""
-        if not super().cancel():
-            return False
-        if self._claim():
-            self._on_cancel(self.name)
-        return True
+        """Cancel the job, and return True, if it is certain never to run.
+
+        Without `prevent_start`, that cannot be known of a job in a cluster's queue. It is stopped all the same, and the
+        future gives its outcome.
+        """
+        with self._lock:
+            if not self._is_pending:
+                return self._is_withdrawn and super().cancel()
+            self._is_withdrawn = not self._is_launched or bool(self._prevent_start and self._prevent_start())
+            self._is_pending = not self._is_withdrawn
+            is_withdrawn = self._is_withdrawn
+        if is_withdrawn or not self._prevent_start:
+            self._stop(self.name)
+        if is_withdrawn:
+            super().cancel()
+            self.set_running_or_notify_cancel()  # Otherwise `wait` misses it.
+        return is_withdrawn
+
+    def admit_launch(self, reserve: Callable[[], bool], starts_at_once: bool) -> bool:
+        """Return whether an attempt is launched: the future must not be cancelled, and `reserve` must find room."""
+        with self._lock:
+            if self._is_withdrawn or not reserve():
+                return False
+            self._is_launched = True
+            if starts_at_once:
+                self.mark_running()
+            return True
 
     def mark_running(self) -> None:
-        if self._claim() and self.cancelled():  # `cancel` is under way, and now leaves this step to its rival.
-            self._on_cancel(self.name)
+        with self._lock:
+            if self._is_pending:
+                self._is_pending = False
+                self.set_running_or_notify_cancel()
 
     def settle(self, outcome: JobOutcome | BaseException) -> None:
         """Give the future its result, or the error that keeps its job's outcome from being known."""
         self.mark_running()
-        if self.cancelled():
+        if self._is_withdrawn:
             return
         try:
             if isinstance(outcome, BaseException):
@@ -77,12 +113,3 @@ class JobFuture(Future[T]):
             self.set_exception(error)
         else:
             self.set_result(result)
-
-    def _claim(self) -> bool:
-        """Move on from pending, which must be done once, or `wait` misses a cancel. Return whether this call did."""
-        with self._claim_lock:
-            if self._is_claimed:
-                return False
-            self._is_claimed = True
-            self.set_running_or_notify_cancel()
-            return True

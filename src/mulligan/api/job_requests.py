@@ -35,6 +35,7 @@ class Requests(Struct):
     submissions: list[Submission] = []
     cancellations: set[str] = set()
     barriers: list[threading.Event] = []  # Each is set once the controller has acted on the requests before it.
+    inherited: frozenset[str] = frozenset()  # The jobs that an earlier program left live.
     held_groups: set[str] = set()
     open_batches: int = 0  # While there are any, no request is taken up.
     is_closing: bool = False

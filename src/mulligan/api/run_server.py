@@ -69,6 +69,7 @@ class RunServer(LoggingObserver):
             jobs = [job for job in self._store.jobs() if job.state in LIVE or not job.removed]
             self._inherited = {job.name for job in jobs if job.state in LIVE}
             self._client.remove_jobs([job for job in jobs if job.name not in self._inherited])
+        self._requests.inherited = frozenset(self._inherited)
 
     def serve(self) -> RunClosedError:
         """Drive the run until the controller leaves, and return the error for any future that is then unfinished."""
@@ -80,6 +81,10 @@ class RunServer(LoggingObserver):
             self._pass_barriers()
         how = "was cancelled" if self._store.run().cancelled else "is no longer driven"
         return RunClosedError(f'"{self._store.name}" {how}.')
+
+    def admit_launch(self, job: JobRecord, backend: str, reserve: Callable[[], bool]) -> bool:
+        future = self._awaited.get(job.name)
+        return future.admit_launch(reserve, starts_at_once=backend == "local") if future else reserve()
 
     def on_attempt_started(self, job: JobRecord, attempt: AttemptRecord) -> None:
         self._mark_running(job.name)

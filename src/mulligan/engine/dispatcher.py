@@ -206,7 +206,9 @@ class Dispatcher:
         """Record an attempt and queue its submission, or return False if its backend has no room for it."""
         run = self._run
         key = run.environment.new_key()
-        if not run.backends[placement.pool.backend].reserve(key, placement.resources):
+        backend = placement.pool.backend
+        reserve = partial(run.backends[backend].reserve, key, placement.resources)
+        if not run.events.admit_launch(node.record, backend, reserve):
             return False
         attempt = run.new_attempt(node, placement, key, self._now)
         run.results.prepare_attempt(node, attempt, partial(attempt_values, run, node, attempt))

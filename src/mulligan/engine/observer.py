@@ -16,6 +16,10 @@ class Observer:
     It is called in the controller's thread. The records are the controller's own, so copy what must be kept.
     """
 
+    def admit_launch(self, job: JobRecord, backend: str, reserve: Callable[[], bool]) -> bool:
+        """Return whether an attempt is launched now, for which `reserve` must find room. This precedes the commit."""
+        return reserve()
+
     def on_attempt_started(self, job: JobRecord, attempt: AttemptRecord) -> None:
         """Handle the start of an attempt. A controller also reports those that it adopts while they run."""
 
@@ -52,6 +56,7 @@ class PendingEvents:
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
+        self.admit_launch = observer.admit_launch
         self._calls: list[Callable[[], None]] = []
         self._reported_ends: dict[int, tuple[JobState, int]] = {}  # By job: its state, and its count of attempts.
 

@@ -64,6 +64,8 @@ def with_added_jobs(store: RunStore, plan: Plan) -> Plan:
         try:
             job = read_added_job(plan, added)
         except InputError as error:
+            if store.run().source.is_from_program:  # The program asks again, in its new terms, for what it still wants.
+                continue
             raise InputError(
                 f'"{added.name}" was added to this run, and no longer fits the jobs file. {error} '
                 "Undo that edit, or start a new run with --fresh."

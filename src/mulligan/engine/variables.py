@@ -119,6 +119,31 @@ class Variables:
         return frozenset().union(*(read for read, _ in scans)).difference(*(assigned for _, assigned in scans))
 
 
+class InheritedVariables:
+    """InheritedVariables follows what a program's environment means for the calls that it submits.
+
+    A backend keeps the environment of its first launch, so a call must bring whatever the program has changed since.
+    """
+
+    def __init__(self, spec: JobSpec) -> None:
+        self._are_inherited = any(_inherits_environment(spec, step.pool) for step in spec.ladder)
+        self._given = spec.env
+        self._at_start = set(os.environ.items())
+        self._changed: set[str] = set()
+
+    def changes(self) -> dict[str, str | None]:
+        """Return the present value of each variable that has ever been seen to change. One that is unset has None."""
+        self._changed.update(name for name, _ in self._at_start.symmetric_difference(os.environ.copy().items()))
+        return {name: os.environ.get(name) for name in self._changed.copy() if self._counts(name)}
+
+    def digests(self, names: Collection[str]) -> dict[str, int]:
+        """Return a digest of each of these variables that could change a call's work."""
+        return {name: _value_digest(name) for name in sorted(names) if self._counts(name)}
+
+    def _counts(self, name: str) -> bool:
+        return self._are_inherited and name not in self._given and _affects_the_work(name, starts_a_path=False)
+
+
 def environment_digest(masks_secrets: bool = True) -> int:
     """Return a digest of the whole environment, less the session's variables."""
     items = sorted(item for item in os.environ.items() if not is_session_variable(item[0]))

@@ -16,6 +16,8 @@ from traceback import format_exception
 import pytest
 
 import mulligan
+from mulligan.api.job_futures import JobFuture
+from mulligan.api.run_server import RunServer
 from support import until, wait_until
 from support.programs import run_program, start_program
 
@@ -76,6 +78,48 @@ def test_a_bug_raises_its_own_exception_with_its_traceback_and_history(pool):
     assert (str(raised.value), raised.value.row) == ("no cell at 3, 4", 3)
     assert "look_up/1 failed on attempt 2" in raised.value.__notes__[0]
     assert "raise OwnError(3, 4)" in "".join(format_exception(raised.value))
+
+
+def test_an_os_error_with_its_own_arguments_comes_back_as_itself(here):
+    class NoShardError(FileNotFoundError):
+        def __init__(self, number):
+            super().__init__(2, "No shard", f"shard.{number}")
+
+    def read():
+        raise NoShardError(7)
+
+    error = mulligan.Executor(retry=0).submit(read).exception()
+    assert (type(error), str(error), error.errno) == (NoShardError, "[Errno 2] No shard: 'shard.7'", 2)
+
+
+def test_a_call_has_the_variables_that_it_was_submitted_with(pool, monkeypatch):
+    futures = []
+    for seed in "12":
+        monkeypatch.setenv("SEED", seed)
+        futures.append(pool.submit(os.getenv, "SEED"))
+    monkeypatch.delenv("SEED")
+    futures.append(pool.submit(os.getenv, "SEED"))
+    assert [future.result() for future in futures] == ["1", "2", None]
+
+
+def test_a_call_in_a_queue_is_cancelled_only_if_it_has_not_started(here, monkeypatch):
+    """The controller sees no start and stops nothing, as when a cluster is slow to answer."""
+    admit = JobFuture.admit_launch
+    monkeypatch.setattr(JobFuture, "admit_launch", lambda self, reserve, **_: admit(self, reserve, False))
+    monkeypatch.setattr(RunServer, "_mark_running", lambda *_: None)
+    monkeypatch.setattr(RunServer, "_cancel", lambda *_: [])
+    python = here.write("python", f'#!/bin/sh\ntouch queued\n{until("go")}\nexec {sys.executable} "$@"')
+    python.chmod(0o755)
+    with mulligan.Executor(python=python) as pool:
+        queued = pool.submit(Path("ran").touch)
+        wait_until(lambda: here.has("queued"))
+        assert queued.cancel()
+        here.write("go")
+        started = pool.submit(os.system, f"touch started; {until('end')}")
+        wait_until(lambda: here.has("started"))
+        was_cancelled = started.cancel()
+        here.write("end")
+    assert (was_cancelled, started.result(), here.has("ran")) == (False, 0, False)
 
 
 def test_a_call_is_diagnosed_by_its_exceptions_class_or_by_its_kill(here):

@@ -204,3 +204,25 @@ def test_the_example_cures_its_failure_and_is_not_run_twice(project):
     assert [run_program(project, example) for _ in range(2)] == ["[10, 20, 130]"] * 2
     causes = [[attempt["cause"] for attempt in job["attempts"]] for job in project.status()["jobs"]]
     assert causes == [[None], [None], ["memory", None]]
+
+
+def test_a_variable_that_the_code_names_makes_a_call_again_and_no_other_does(modules, monkeypatch):
+    modules.write("lab.py", "import os\ndef fit(): return os.getenv('MODE'), os.getenv('API_TOKEN') and os.getpid()")
+    from lab import fit
+
+    monkeypatch.setenv("API_TOKEN", "the-first-token")
+    first = named(fit)
+    monkeypatch.setenv("API_TOKEN", "the-second-token")
+    monkeypatch.setenv("UNREAD", "new")
+    assert named(fit) == first
+    for mode in "ab":
+        monkeypatch.setenv("MODE", mode)
+        assert (named(fit)[0], named(lambda: os.environ["MODE"])) == (mode, mode)
+
+
+def test_a_pool_that_an_earlier_program_named_can_be_renamed(here):
+    for name, command in ("old", "echo 1 >> ran"), ("new", "echo 2 >> ran"), ("old", "echo 3 >> ran"):
+        with mulligan.Executor(name="kept", pools={name: {}}) as pool:
+            pool.submit_command(command, pool=name)
+        assert list(here.states().values()) == ["succeeded"]
+    assert here.lines("ran") == ["1", "2", "3"]

@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import zlib
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -67,3 +68,15 @@ def test_a_bundled_call_runs_in_its_bundle(pool, here):
     with mulligan.Executor(bundle=True, python=sys.executable) as bundled:
         future = bundled.submit(lambda: Path(os.environ["MULLIGAN_BUNDLE"], "data").read_text())
     assert future.result() == "packed"
+
+
+def test_an_edit_to_a_module_that_is_imported_by_a_computed_name_makes_a_call_again(pool, here):
+    def call():
+        with mulligan.Executor(name="kept", bundle=True, python=sys.executable) as named:
+            return named.submit(lambda: (import_module("plugin").RATE, os.getpid())).result()
+
+    here.write("plugin.py", "RATE = 1")
+    first = call()
+    assert call() == first
+    here.write("plugin.py", "RATE = 2")
+    assert (first[0], call()[0]) == (1, 2)

@@ -174,3 +174,14 @@ def test_the_examples_run_on_slurm_with_no_settings(project, slurm):
     assert causes(project) == [[None], ["memory", None]]
     logs = "".join(log.read_text() for log in project.path.glob("multirun/*/*/.submitit/*/*.out"))
     assert "width 1024 fits in 2048M" in logs
+
+
+def test_a_job_has_the_variables_that_it_was_submitted_with(project):
+    code = """
+        jobs = []
+        for seed in "12":
+            os.environ["SEED"] = seed
+            jobs.append(executor.submit(os.getenv, "SEED"))
+        print(*(job.result() for job in jobs))
+    """
+    assert run_program(project, program(project, ON_THIS_MACHINE, code)) == "1 2"

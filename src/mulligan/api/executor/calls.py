@@ -21,6 +21,7 @@ from mulligan.api.executor.stores import CallStore, FileStore, ScriptStore, Vari
 from mulligan.api.job_futures import JobOutcome
 from mulligan.api.types import JobResult
 from mulligan.backends.registry import shares_a_disk
+from mulligan.engine.variables import InheritedVariables
 from mulligan.model.states import JobState
 from mulligan.spec.nodes import as_written
 
@@ -58,6 +59,7 @@ class Calls:
         )
         try:
             self._store = self._open_store(python)
+            self._variables = InheritedVariables(self.run.usual_spec())
         except BaseException:
             self.run.detach()
             raise
@@ -72,17 +74,18 @@ class Calls:
         keys = self._workdir_keys()
         if not self._is_named:
             keys["sources"] = None  # Its pickle is deleted when it ends, so it must never be found stale.
-        number = self._number(label, call.identity, keys)
+        number = self._number(label, call.identity, keys | self._variables.digests(call.variables))
         # A call that has been outdated is passed over, so that even its live attempt is not adopted.
         versions = (f"{number}.{version}" if version else number for version in count())
         number = next(each for each in versions if not self._store.is_outdated(f"{label}.{each}"))
         call_id = f"{label}.{number}"
         return self.run.submit(
             f"{label}/{number}",
-            keys | self._store.save(call_id, call),
+            keys | self._store.save(call_id, call, self._variables.changes()),
             self.run.open_group(label),
             again=lambda outcome: not self._store.has_answer(call_id, outcome),
             conclude=partial(self._conclude_call, call_id, call.classes),
+            prevent_start=self._store.start_preventer(call_id),
         )
 
     def submit_command(
@@ -151,7 +154,13 @@ class Calls:
 
     def _conclude_call(self, call_id: str, classes: Sequence[type], outcome: JobOutcome) -> Any:
         self._note(outcome, is_call=True)
+        self._store.forget_start(call_id)
+        is_inherited = outcome.last_attempt and outcome.last_attempt.created < self._opened_at
         try:
+            if is_inherited and outcome.succeeded and self._store.ran_other_code(call_id, outcome):
+                raise answers.LostAnswerError(
+                    f"{outcome.name} was started before an edit to a module that it imports. Run the program again."
+                )
             with self._store.open_answer(call_id, outcome) or nullcontext() as answer:
                 return answers.value_of(outcome, answer, classes)
         except answers.LostAnswerError:

@@ -9,6 +9,7 @@ import inspect
 import io
 import marshal
 import operator
+import os
 import pickle
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -22,7 +23,7 @@ import cloudpickle
 from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
 from msgspec import Struct
 
-from mulligan.api.executor.sources import imports_in, project_sources
+from mulligan.api.executor.sources import imports_in, project_sources, quoted_words
 from mulligan.api.executor.worker import PYTHON
 from mulligan.model.errors import MulliganError
 
@@ -49,6 +50,7 @@ class PickledCall(Struct, frozen=True):
     classes: list[type]  # Those that were pickled by value. An answer gives each by its position here.
     sources: Mapping[str, "Source"]
     identity: str  # It is empty unless it was asked for.
+    variables: list[str]  # The variables that are set here, and whose names it holds. They are found with the identity.
 
 
 def pickle_call(
@@ -60,18 +62,22 @@ def pickle_call(
     pickler = _CallPickler(buffer)
     try:
         pickler.dump(call)
-        digest, classes = _canonical_digest(call) if needs_identity else ("", pickler.classes)
+        canonical = _CanonicalPickler(opens_sets=True)
+        digest = canonical.digest_of(call) if needs_identity else ""
     except Exception as error:
         culprit = next((what for what, part in _parts(*call) if not _can_pickle(part)), "it")
         raise UnpicklableCallError(
             f"The call of {name_of(function)} cannot be sent, since {culprit} cannot be pickled: {error}. "
             "Make such an object inside the function, from plain arguments."
         ) from error
+    classes = canonical.classes if needs_identity else pickler.classes  # Equal calls share the canonical order.
     pickler.dump(classes)
     sources = project_sources(pickler.modules)
     versions = [(name, source[2]) for name, source in sources.items()]
     identity = digest and sha256(repr((PYTHON, digest, versions)).encode()).hexdigest()
-    return PickledCall(buffer.getvalue(), classes, sources, identity)
+    words = [canonical.strings, *(quoted_words(source[3]) for source in sources.values() if source[3])]
+    variables = [name for name in os.environ if any(name in each for each in words)] if needs_identity else []
+    return PickledCall(buffer.getvalue(), classes, sources, identity, variables)
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -80,7 +86,7 @@ def name_of(function: Callable[..., Any]) -> str:
         function = function.func
     name = str(getattr(function, "__qualname__", type(function).__name__)).rpartition("<locals>.")[2]
     if name == "<lambda>" and isinstance(function, FunctionType):
-        name = f"lambda-{_canonical_digest(function.__code__)[0][:4]}"
+        name = f"lambda-{_CanonicalPickler(opens_sets=True).digest_of(function.__code__)[:4]}"
     return as_label(name)
 
 
@@ -155,29 +161,27 @@ def _has_state(reduced: Any) -> bool:
     return reduced is not NotImplemented and bool(reduced[2:])
 
 
-def _canonical_digest(value: object, opens_sets: bool = True) -> tuple[str, list[type]]:
-    """Return a digest that equal values share, and the classes that they hold by value, in an order that they share."""
-    digest = sha256()
-    pickler = _CanonicalPickler(SimpleNamespace(write=digest.update), opens_sets)
-    pickler.dump(value)
-    return digest.hexdigest(), pickler.classes
-
-
 class _CanonicalPickler(_CallPickler):
     """A _CanonicalPickler leaves out what differs between processes and cannot matter. Its pickle is never loaded."""
 
-    def __init__(self, file: Any, opens_sets: bool) -> None:
+    def __init__(self, opens_sets: bool) -> None:
         """Without `opens_sets`, a set of objects counts only by its size, so that sorting a set cannot loop."""
-        super().__init__(file)
+        self._digest = sha256()
+        super().__init__(SimpleNamespace(write=self._digest.update))
         self._opens_sets = opens_sets
-        self._strings: dict[str, str] = {}
+        self.strings: dict[str, str] = {}
         self._sorted_sets: dict[int, tuple[object, list[object]]] = {}  # By id. Holding the set keeps that its own.
+
+    def digest_of(self, value: object) -> str:
+        """Return a digest that equal values share. Call it once."""
+        self.dump(value)
+        return self._digest.hexdigest()
 
     def persistent_id(self, obj: Any) -> object:
         """Return what stands for an object, or None. Only this hook sees the built-in types."""
         kind = type(obj)
         if kind is str:  # A pickle shows whether equal strings are one object.
-            return "" if obj in _DYNAMIC_CLASS_TRACKER_BY_ID else self._strings.setdefault(obj, obj)
+            return "" if obj in _DYNAMIC_CLASS_TRACKER_BY_ID else self.strings.setdefault(obj, obj)
         if kind is CodeType:
             return "code", _CODE_FIELDS(obj)
         if kind is set or kind is frozenset:
@@ -202,7 +206,7 @@ class _CanonicalPickler(_CallPickler):
             if all(type(member) in (str, bytes, int, float) for member in members):
                 self._sorted_sets[id(members)] = members, sorted(members, key=repr)
             elif self._opens_sets:
-                in_order = sorted(members, key=lambda member: _canonical_digest(member, opens_sets=False)[0])
+                in_order = sorted(members, key=lambda member: _CanonicalPickler(opens_sets=False).digest_of(member))
                 self._sorted_sets[id(members)] = members, in_order
             else:
                 return len(members)

@@ -9,6 +9,7 @@ The project is all that is not installed, and the packages that were installed f
 import dis
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -74,9 +75,27 @@ def imports_in(code: CodeType, package: str | None) -> Iterator[str]:
 
 
 def project_directories() -> tuple[str, ...]:
-    """Return the directories under which a module that is not installed counts as the project's."""
+    """Return the directories from which the project's modules are imported."""
     directories = (os.path.abspath(entry) for entry in ("", *sys.path))
     return tuple(os.path.join(directory, "") for directory in directories if not is_installed(directory))
+
+
+def installed_project_packages() -> list[str]:
+    """Return the top-level names of the project's packages that are installed."""
+    return sorted({Path(path).stem for path in _installed_from_source()} - set(_NOT_THE_PROJECT))
+
+
+def is_current(name: str, path: str, digest: str) -> bool:
+    """Return whether a module that another machine has loaded is the same here, or is not the project's at all."""
+    if spec := _project_spec(name, {}):
+        return source_of(spec)[2] == digest
+    return is_installed(path) or not os.path.isfile(path) or source_digest(Path(path).read_bytes()) == digest
+
+
+@lru_cache(maxsize=4096)
+def quoted_words(source: bytes) -> frozenset[str]:
+    """Return the words that a module has in quotes, among which are the names of the variables that it reads."""
+    return frozenset(word.decode() for word in re.findall(rb"[\"'](\w+)(?=[\"'])", source))
 
 
 @lru_cache(maxsize=4096)

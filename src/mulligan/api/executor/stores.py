@@ -13,9 +13,9 @@ import stat
 import sys
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from hashlib import sha256
 from importlib.resources import files
 from importlib.util import find_spec
@@ -27,7 +27,7 @@ import cloudpickle
 
 from mulligan.api.executor import worker
 from mulligan.api.executor.pickling import PickledCall
-from mulligan.api.executor.sources import project_directories, source_of
+from mulligan.api.executor.sources import installed_project_packages, is_current, project_directories, source_of
 from mulligan.api.job_futures import JobOutcome
 from mulligan.engine.open_run import Caller, reconcile
 from mulligan.engine.operations import supersede
@@ -55,12 +55,13 @@ class CallStore(ABC):
         self._directory = os.path.join(run_directory, _CALLS)
         self._python = python
         self._is_named = is_named
+        self._packages = installed_project_packages()
         os.makedirs(self._directory, 0o700, exist_ok=True)
         _require_own(self._directory, os.lstat(self._directory))
 
     @abstractmethod
-    def save(self, call_id: str, call: PickledCall) -> dict[str, Any]:
-        """Save a call, and return the keys of the job that makes it."""
+    def save(self, call_id: str, call: PickledCall, variables: Mapping[str, str | None]) -> dict[str, Any]:
+        """Save a call with the changes to the environment that it inherits, and return the keys of its job."""
 
     @abstractmethod
     def open_answer(self, call_id: str, outcome: JobOutcome) -> IO[bytes] | None:
@@ -72,8 +73,19 @@ class CallStore(ABC):
         with suppress(MulliganError, OSError):
             if answer := self.open_answer(call_id, outcome):
                 answer.close()
-                return True
+                return not self.ran_other_code(call_id, outcome)
         return False
+
+    def ran_other_code(self, call_id: str, outcome: JobOutcome) -> bool:
+        """Return whether an answer shows that its machine had another version of a module than this one has."""
+        return False
+
+    def start_preventer(self, call_id: str) -> Callable[[], bool] | None:
+        """Return a function that keeps a call from starting, or returns False if it has, where that can be done."""
+        return None
+
+    def forget_start(self, call_id: str) -> None:  # noqa: B027
+        """Note that a call has ended, so that it can be cancelled if it is made again."""
 
     def is_outdated(self, call_id: str) -> bool:
         """Return whether a call has imported a module that was not foreseen, and which has changed since."""
@@ -112,6 +124,10 @@ class CallStore(ABC):
             file.writelines(contents)
         os.replace(new_path, path)
 
+    def _request(self, **own: object) -> bytes:
+        common = {"python": worker.PYTHON, "is_named": self._is_named, "packages": self._packages}
+        return pickle.dumps(common | own)
+
     def _sources_for(self, call: PickledCall) -> dict[str, "Source"]:
         """Return the modules to send. Compiled ones cannot be, and another Python may lack cloudpickle."""
         sources = {name: each for name, each in call.sources.items() if each[0] is None or each[3] is not None}
@@ -126,21 +142,26 @@ class FileStore(CallStore):
         self._saved_sources: set[str] = set()
         self._write(self._path("__main__.py"), _worker_source(), b"answer_in_file()\n")
 
-    def save(self, call_id: str, call: PickledCall) -> dict[str, Any]:
+    def save(self, call_id: str, call: PickledCall, variables: Mapping[str, str | None]) -> dict[str, Any]:
         is_own_python = self._python == sys.executable
-        request = {
-            "python": worker.PYTHON,
-            "path": [os.path.abspath(entry) for entry in sys.path if is_own_python or not worker.is_installed(entry)],
-            "sources": self._save_sources(self._sources_for(call)),
-            "project": project_directories() if self._is_named else (),
-        }
-        self._write(self._path(call_id, "request"), pickle.dumps(request), call.content)
+        path = [os.path.abspath(entry) for entry in sys.path if is_own_python or not worker.is_installed(entry)]
+        request = self._request(path=path, sources=self._save_sources(self._sources_for(call)), variables=variables)
+        self._write(self._path(call_id, "request"), request, call.content)
+        if os.path.isfile(claim := self._path(call_id, worker.CLAIM)):  # An earlier program cancelled it.
+            os.unlink(claim)
         return {"run": [self._python, "-u", self._directory, self._path(call_id)]}
 
     def open_answer(self, call_id: str, outcome: JobOutcome) -> IO[bytes] | None:
         with suppress(FileNotFoundError):
             return _open_own(self._answer_path(call_id, outcome))
         return None
+
+    def start_preventer(self, call_id: str) -> Callable[[], bool]:
+        return partial(_create, self._path(call_id, worker.CLAIM))
+
+    def forget_start(self, call_id: str) -> None:
+        with suppress(OSError):
+            os.rmdir(self._path(call_id, worker.CLAIM))
 
     def discard(self, call_id: str) -> None:
         remove_tree(self._path(call_id))
@@ -166,7 +187,7 @@ class ScriptStore(CallStore):
 
     max_script_bytes = 200 * KIB  # The most that a pod takes.
 
-    def save(self, call_id: str, call: PickledCall) -> dict[str, Any]:
+    def save(self, call_id: str, call: PickledCall, variables: Mapping[str, str | None]) -> dict[str, Any]:
         path = self._path(call_id, "call.py")
         if not os.path.exists(path):  # A new key would be an edit, for which the job would run again.
             key = os.urandom(_KEY_BYTES)
@@ -177,6 +198,15 @@ class ScriptStore(CallStore):
         return {"script": path}
 
     def open_answer(self, call_id: str, outcome: JobOutcome) -> IO[bytes] | None:
+        if answer := self._unseal(call_id, outcome):
+            pickle.load(answer)  # Its imports.
+        return answer
+
+    def ran_other_code(self, call_id: str, outcome: JobOutcome) -> bool:
+        answer = self._unseal(call_id, outcome)
+        return answer is not None and not all(is_current(*imported) for imported in pickle.load(answer))
+
+    def _unseal(self, call_id: str, outcome: JobOutcome) -> IO[bytes] | None:
         mark = worker.ANSWER_MARK.encode()
         with suppress(FileNotFoundError, ValueError), _open_own(self._path(call_id, "key")) as key_file:
             key = key_file.read()
@@ -195,8 +225,7 @@ class ScriptStore(CallStore):
         path = [os.path.relpath(directory) for directory in project_directories()]
         start = os.fsencode(f"#!/usr/bin/env {self._python}\n") + _worker_source()
         for sent in sources, only_digests:
-            request = {"python": worker.PYTHON, "path": path, "sources": sent, "key": key}
-            text = base64.b64encode(zlib.compress(pickle.dumps(request) + call.content))
+            text = base64.b64encode(zlib.compress(self._request(path=path, sources=sent, key=key) + call.content))
             script = start + b"answer_in_log('%s')\n" % text
             if len(script) <= self.max_script_bytes:
                 return script
@@ -211,8 +240,8 @@ class VariableStore(ScriptStore):
 
     max_script_bytes = 120 * KIB  # A variable holds 128K.
 
-    def save(self, call_id: str, call: PickledCall) -> dict[str, Any]:
-        script = Path(super().save(call_id, call)["script"]).read_bytes()
+    def save(self, call_id: str, call: PickledCall, variables: Mapping[str, str | None]) -> dict[str, Any]:
+        script = Path(super().save(call_id, call, variables)["script"]).read_bytes()
         text = base64.b64encode(zlib.compress(script)).decode()
         return {"run": [self._python, "-c", _RUN_VARIABLE], "env": {_VARIABLE: text}}
 
@@ -230,6 +259,15 @@ def remove_abandoned_calls(state_directory: str) -> None:
                     with store.transaction():
                         supersede(store)  # This raises if an attempt is still live.
                     remove_tree(directory)
+
+
+def _create(path: str) -> bool:
+    """Make an empty file, or return False if it cannot be made, as when its name is taken."""
+    try:
+        Path(path).touch(0o600, exist_ok=False)
+    except OSError:
+        return False
+    return True
 
 
 def _open_own(path: str) -> IO[bytes]:

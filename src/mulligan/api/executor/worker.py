@@ -5,7 +5,7 @@ standard library, it imports little, and an older Python can read enough of it t
 
 A request is a pickled mapping, then the call, then the list of the classes that were pickled by value. An answer is the
 pickled text of a traceback, which is empty after a success, and then the value or the exception. A named Executor reads
-answers that an earlier release wrote, so that form is permanent.
+answers that an earlier release wrote, so that form is permanent. In a log, a pickled list of `Import`s comes first.
 """
 
 from __future__ import annotations
@@ -26,14 +26,17 @@ if TYPE_CHECKING:
 
     # A module's file, its package's directories, its SHA-256, and its source unless that was too large to send.
     Source = tuple[str | None, list[str] | None, str, bytes | None]
+    Import = tuple[str, str, str]  # The name, the path and the SHA-256 of a module that was not sent with the call.
 
 PYTHON = f"{sys.implementation.name} {sys.version_info[0]}.{sys.version_info[1]}"
 CAUSE_MARK = "[cause: {}]"  # It ends a line of the log, which one of the Executor's rules then matches.
 ANSWER_MARK = "mulligan answer: "
 MAX_ANSWER_IN_LOG = 4 << 20  # As text, this is well within what a kubelet keeps of a log.
 NONCE_BYTES = 16
+CLAIM = "claim"  # A worker makes a directory of this name, and a cancel makes a file. Whichever is first wins.
 
 _LINE_LENGTH = 4000  # A runtime splits longer lines, and another process's output could come between the parts.
+_EXCEPTION_FIELDS = ("args", "errno", "strerror", "filename", "filename2", "name", "path")  # `vars` lacks them.
 _PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError)
 
 
@@ -53,12 +56,23 @@ def answer_in_file() -> None:
             os.fsync(file.fileno())
         os.replace(file.name, answer_path)
 
+    def record(imported: Import) -> None:
+        _, path, digest = imported
+        with open(f"{directory}/imports", "ab", opener=open_privately) as file:
+            file.write(os.fsencode(f"{digest} {path}\0"))
+
+    try:
+        os.makedirs(f"{directory}/{CLAIM}", 0o700, exist_ok=True)
+    except FileExistsError:
+        raise SystemExit(f"The call was cancelled before it started. {CAUSE_MARK.format('cancelled')}") from None
     with open(f"{directory}/request", "rb") as stream:
         request = pickle.load(stream)
         if request["sources"]:
             with open(f"{directory}/../{request['sources']}", "rb") as sources:
                 request["sources"] = pickle.load(sources)
-        _record_imports(f"{directory}/imports", request["project"])
+        change_environment(request["variables"])
+        if request["is_named"]:
+            _record_imports(request, record)
         _answer(request, stream, send)
 
 
@@ -69,9 +83,12 @@ def answer_in_log(text: str) -> None:
 
     stream = io.BytesIO(zlib.decompress(base64.b64decode(text)))
     request = pickle.load(stream)
+    imports: list[Import] = []
+    start_directory = os.getcwd()
 
     def send(write: Callable[[IO[bytes]], None]) -> None:
         buffer = io.BytesIO()
+        pickle.dump([(name, os.path.relpath(path, start_directory), digest) for name, path, digest in imports], buffer)
         write(buffer)
         packed = zlib.compress(buffer.getvalue())
         if len(packed) > MAX_ANSWER_IN_LOG:
@@ -87,7 +104,18 @@ def answer_in_log(text: str) -> None:
         for start in range(0, len(sealed), _LINE_LENGTH):
             os.write(2, f"{ANSWER_MARK}{sealed[start : start + _LINE_LENGTH]}\n".encode())
 
+    if request["is_named"]:
+        _record_imports(request, imports.append)
     _answer(request, stream, send)
+
+
+def change_environment(variables: dict[str, str | None]) -> None:
+    """Set these variables, and unset those that are None."""
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def open_privately(path: str, flags: int) -> int:
@@ -198,8 +226,11 @@ def _pickler(base: Any, file: IO[bytes], classes: list[type]) -> Any:
         def reducer_override(self, obj: Any) -> Any:
             # An exception's own `__init__` seldom takes its `args`, though pickle would call it with those.
             has_own_init = isinstance(obj, BaseException) and hasattr(type(obj).__init__, "__code__")
-            if has_own_init and type(obj).__reduce__.__qualname__ == "BaseException.__reduce__":
-                return vars(copyreg)["__newobj__"], (type(obj), *obj.args), vars(obj)
+            if has_own_init and not hasattr(type(obj).__reduce__, "__code__"):
+                built_in = next(cls for cls in type(obj).__mro__ if cls.__module__ == "builtins")
+                fields = {name: getattr(obj, name) for name in _EXCEPTION_FIELDS if hasattr(built_in, name)}
+                state = {name: value for name, value in fields.items() if value is not None}
+                return vars(copyreg)["__newobj__"], (type(obj), *obj.args), {**state, **vars(obj)}
             return super().reducer_override(obj) if hasattr(base, "reducer_override") else NotImplemented
 
         if classes:
@@ -250,24 +281,30 @@ class _SourceLoader(SourceFileLoader):
         return self.source_to_code(self._source, self.path)
 
 
-def _record_imports(record_path: str, project: tuple[str, ...]) -> None:
-    """Record each other module that is loaded from under these directories, as by `importlib.import_module`.
+def _record_imports(request: dict[str, Any], record: Callable[[Import], None]) -> None:
+    """Record each module of the project that is loaded and was not sent, as by `importlib.import_module`.
 
     Reading the code could not foresee those, and the answer is reused only while they stay as they are.
     """
     get_usual_code = SourceFileLoader.get_code
+    own_directories = tuple(os.path.join(os.path.abspath(entry), "") for entry in ("", *request["path"]))
+    temporary = os.path.join(os.environ.get("TMPDIR") or "/tmp", "")
+
+    def is_in_project(package: str, path: str) -> bool:
+        if is_installed(path):
+            return package in request["packages"]
+        is_generated = path.startswith(temporary) and not path.startswith(own_directories)  # As torch's are.
+        return not is_generated and package not in ("mulligan", "cloudpickle")
 
     def get_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
         path = os.path.abspath(loader.path)
-        if not path.startswith(project) or is_installed(path) or fullname.partition(".")[0] == "mulligan":
+        if not is_in_project(fullname.partition(".")[0], path):
             return get_usual_code(loader, fullname)
         source = loader.get_data(path)
-        with open(record_path, "ab", opener=open_privately) as record:
-            record.write(os.fsencode(f"{source_digest(source)} {path}\0"))
+        record((fullname, path, source_digest(source)))
         return loader.source_to_code(source, loader.path)
 
-    if project:
-        SourceFileLoader.get_code = get_code  # type: ignore[assignment, method-assign]
+    SourceFileLoader.get_code = get_code  # type: ignore[assignment, method-assign]
 
 
 def is_installed(path: str) -> bool:

@@ -14,6 +14,8 @@ from submitit.core.utils import DelayedSubmission, JobPaths
 
 from mulligan.api.background_run import BackgroundRun
 from mulligan.api.executor.pickling import name_of
+from mulligan.api.executor.worker import open_privately
+from mulligan.engine.variables import InheritedVariables
 from mulligan.integrations.submitit import jobs, parameters
 from mulligan.integrations.submitit.worker import is_checkpointable
 from mulligan.model.errors import InputError
@@ -31,18 +33,22 @@ class Submitter:
         self._max_num_timeout = max_num_timeout
         self._max_pickle_size_gb = max_pickle_size_gb
         self._python = python
+        self._lock = threading.Lock()  # Threads that submit at once must share one run.
         self._runs: dict[str, BackgroundRun] = {}
+        self._variables: dict[BackgroundRun, InheritedVariables] = {}
         self._names: dict[str, str] = {}  # Each job's name in its run, by its id.
 
     def submit(self, calls: Sequence[DelayedSubmission], given: Mapping[str, Any]) -> list[Job[Any]]:
         """Submit calls together, so that Slurm gets them as an array."""
         slurm = parameters.in_slurms_terms({"slurm": {}, **given})
-        run = self._run_for(given.get("settings"), slurm.get("array_parallelism"))
+        with self._lock:
+            run = self._run_for(given.get("settings"), slurm.get("array_parallelism"))
         dependencies = self._pop_dependencies(slurm)
         keys = parameters.job_keys(slurm, run.usual_spec(), self._folder, self._python) | dependencies
         if os.getcwd() != run.plan.directory:
             keys["workdir"] = os.getcwd()
         number = str(_ID_START + secrets.randbelow(9 * _ID_START))
+        keys["env"] |= self._save_variables(run, number)
         ids = [number] if len(calls) == 1 else [f"{number}_{index}" for index in range(len(calls))]
         for job_id, call in zip(ids, calls, strict=True):
             self._save(job_id, call, slurm, len(calls))
@@ -68,6 +74,7 @@ class Submitter:
             run = BackgroundRun(parameters.run_settings(settings), label="submitit", max_running=max_running)
             threading._register_atexit(_hand_over, run, os.getpid())  # type: ignore[attr-defined]
             self._runs[key] = run
+            self._variables[run] = InheritedVariables(run.usual_spec())
         return self._runs[key]
 
     def _save(self, job_id: str, call: DelayedSubmission, slurm: Mapping[str, Any], count: int) -> None:
@@ -78,6 +85,17 @@ class Submitter:
         if count == 1 and paths.submitted_pickle.stat().st_size > self._max_pickle_size_gb * GIB:
             paths.submitted_pickle.unlink()
             raise InputError(f"The call's pickle is over max_pickle_size_gb, {self._max_pickle_size_gb}. Raise that.")
+
+    def _save_variables(self, run: BackgroundRun, number: str) -> dict[str, str]:
+        """Save the program's changes to its environment, and return a variable that says where. They may be secret."""
+        changes = self._variables[run].changes()
+        changes = {name: value for name, value in changes.items() if not name.startswith("SUBMITIT_")}
+        if not changes:
+            return {}
+        path = os.path.join(run.directory, f"variables.{number}")
+        with open(path, "w", opener=open_privately) as file:
+            json.dump(changes, file)
+        return {"SUBMITIT_VARIABLES": path}
 
     def _pop_dependencies(self, slurm: dict[str, Any]) -> dict[str, Any]:
         """Turn a `dependency` on jobs of this executor into keys, since Slurm does not know them by those ids."""

@@ -1,5 +1,6 @@
 """What runs in an attempt: submitit's own code, with its signals and its files fitted to mulligan's retries."""
 
+import json
 import os
 import signal
 import subprocess
@@ -113,9 +114,11 @@ def main() -> int:
     """Run the job whose folder, `stderr_to_stdout` and `teardown` are the arguments, and return the exit status."""
     from submitit.core.submission import process_job
 
-    from mulligan.api.executor.worker import cause_line
+    from mulligan.api.executor.worker import cause_line, change_environment
 
     folder, joins_streams, teardown = sys.argv[1:]
+    if variables := os.environ.pop("SUBMITIT_VARIABLES", None):
+        change_environment(json.loads(Path(variables).read_text()))
     os.environ["SUBMITIT_FOLDER"] = folder
     environment = JobEnvironment()
     paths = environment.paths
