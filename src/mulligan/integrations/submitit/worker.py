@@ -18,6 +18,7 @@ from submitit.slurm.slurm import SlurmJobEnvironment
 
 NOT_RESUMED = "Job not requeued because: checkpoint function returned None."
 
+_RANKS = ("num_tasks", "num_nodes", "node", "global_rank", "local_rank")
 _SIGNAL_EXIT_BASE = 128
 _COPY_TIMEOUT = 2.0  # A process that the function left may hold its output open.
 
@@ -29,28 +30,10 @@ class MulliganJobEnvironment(SlurmJobEnvironment):
         "job_id": "SUBMITIT_JOB_ID",
         "array_job_id": "SUBMITIT_ARRAY_JOB_ID",
         "array_task_id": "SUBMITIT_ARRAY_TASK_ID",
+        # Without srun, Slurm's ranks may be those of the submitting program. An unset variable gives the default.
+        **({} if os.environ.get("SUBMITIT_SRUN") else dict.fromkeys(_RANKS, "SUBMITIT_UNSET")),
     }
     failure: BaseException | None = None  # A function that returns its exception, as Hydra's does, puts it here.
-
-    @property
-    def num_tasks(self) -> int:
-        return super().num_tasks if _is_under_srun() else 1
-
-    @property
-    def num_nodes(self) -> int:
-        return super().num_nodes if _is_under_srun() else 1
-
-    @property
-    def node(self) -> int:
-        return super().node if _is_under_srun() else 0
-
-    @property
-    def global_rank(self) -> int:
-        return super().global_rank if _is_under_srun() else 0
-
-    @property
-    def local_rank(self) -> int:
-        return super().local_rank if _is_under_srun() else 0
 
     def _handle_signals(self, paths: JobPaths, submission: DelayedSubmission) -> None:
         """Save a checkpoint and exit, when time is nearly up or the attempt is being stopped."""
@@ -73,11 +56,6 @@ class MulliganJobEnvironment(SlurmJobEnvironment):
 
 def is_checkpointable(function: Any) -> bool:
     return any(callable(getattr(function, name, None)) for name in ("checkpoint", "__submitit_checkpoint__"))
-
-
-def _is_under_srun() -> bool:
-    """Return whether Slurm's ranks are this job's. Otherwise they may be those of the program that submitted it."""
-    return bool(os.environ.get("SUBMITIT_SRUN"))
 
 
 def _save_checkpoint(paths: JobPaths, submission: DelayedSubmission, has_timed_out: bool) -> None:
