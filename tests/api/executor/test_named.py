@@ -226,3 +226,17 @@ def test_a_pool_that_an_earlier_program_named_can_be_renamed(here):
             pool.submit_command(command, pool=name)
         assert list(here.states().values()) == ["succeeded"]
     assert here.lines("ran") == ["1", "2", "3"]
+
+
+def test_a_module_that_reads_the_command_line_sees_the_programs_own(modules, monkeypatch):
+    parser = "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('--rate', default='default')"
+    modules.write("options.py", f"{parser}\nRATE = parser.parse_args().rate\ndef fit(): return RATE")
+    monkeypatch.setattr(sys, "argv", ["sweep.py"])
+    from options import fit
+
+    pids = set()
+    for rate in "12":
+        monkeypatch.setattr(sys, "argv", ["sweep.py", "--rate", rate])
+        assert named(fit) == rate
+        pids.add(named(os.getpid))
+    assert len(pids) == 1

@@ -12,6 +12,7 @@ import operator
 import os
 import pickle
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -51,6 +52,7 @@ class PickledCall(Struct, frozen=True):
     sources: Mapping[str, "Source"]
     identity: str  # It is empty unless it was asked for.
     variables: list[str]  # The variables that are set here, and whose names it holds. They are found with the identity.
+    argv: list[str]  # The program's command line, if the call's code may read that.
 
 
 def pickle_call(
@@ -74,10 +76,18 @@ def pickle_call(
     pickler.dump(classes)
     sources = project_sources(pickler.modules)
     versions = [(name, source[2]) for name, source in sources.items()]
-    identity = digest and sha256(repr((PYTHON, digest, versions)).encode()).hexdigest()
+    code = [*pickler.compiled, *(source[3] for source in sources.values() if source[3])]
+    argv = list(sys.argv) if any(map(_may_read_argv, code)) and "ipykernel" not in sys.modules else []
+    identity = digest and sha256(repr((PYTHON, digest, versions, argv[1:])).encode()).hexdigest()
     words = [canonical.strings, *(quoted_words(source[3]) for source in sources.values() if source[3])]
     variables = [name for name in os.environ if any(name in each for each in words)] if needs_identity else []
-    return PickledCall(buffer.getvalue(), classes, sources, identity, variables)
+    return PickledCall(buffer.getvalue(), classes, sources, identity, variables, argv)
+
+
+@lru_cache(maxsize=4096)
+def _may_read_argv(code: bytes) -> bool:
+    """Return whether some source or compiled code has one of the names by which Python reads its command line."""
+    return re.search(rb"argv|parse_(known_|intermixed_)?args|docopt|from_cli", code) is not None
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -131,12 +141,14 @@ class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.modules: set[str] = set()
         self.classes: list[type] = []
+        self.compiled: list[bytes] = []  # The code that it holds by value.
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is _CACHED_FUNCTION and (obj.__module__ == "__main__" or "<locals>" in obj.__qualname__):
             return operator.call, (_CacheDecorator(obj), obj.__wrapped__)  # pickle would only give its name.
         if type(obj) is CodeType:  # cloudpickle would drop its file's name, which tracebacks need.
-            return marshal.loads, (marshal.dumps(obj),)
+            self.compiled.append(marshal.dumps(obj))
+            return marshal.loads, (self.compiled[-1],)
         reduced = super().reducer_override(obj)
         if isinstance(obj, ModuleType):
             self.modules.add(obj.__name__)

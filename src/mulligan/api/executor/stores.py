@@ -124,9 +124,9 @@ class CallStore(ABC):
             file.writelines(contents)
         os.replace(new_path, path)
 
-    def _request(self, **own: object) -> bytes:
+    def _request(self, call: PickledCall, **own: object) -> bytes:
         common = {"python": worker.PYTHON, "is_named": self._is_named, "packages": self._packages}
-        return pickle.dumps(common | own)
+        return pickle.dumps(common | {"argv": call.argv} | own)
 
     def _sources_for(self, call: PickledCall) -> dict[str, "Source"]:
         """Return the modules to send. Compiled ones cannot be, and another Python may lack cloudpickle."""
@@ -145,7 +145,9 @@ class FileStore(CallStore):
     def save(self, call_id: str, call: PickledCall, variables: Mapping[str, str | None]) -> dict[str, Any]:
         is_own_python = self._python == sys.executable
         path = [os.path.abspath(entry) for entry in sys.path if is_own_python or not worker.is_installed(entry)]
-        request = self._request(path=path, sources=self._save_sources(self._sources_for(call)), variables=variables)
+        request = self._request(
+            call, path=path, sources=self._save_sources(self._sources_for(call)), variables=variables
+        )
         self._write(self._path(call_id, "request"), request, call.content)
         if os.path.isfile(claim := self._path(call_id, worker.CLAIM)):  # An earlier program cancelled it.
             os.unlink(claim)
@@ -225,7 +227,7 @@ class ScriptStore(CallStore):
         path = [os.path.relpath(directory) for directory in project_directories()]
         start = os.fsencode(f"#!/usr/bin/env {self._python}\n") + _worker_source()
         for sent in sources, only_digests:
-            text = base64.b64encode(zlib.compress(self._request(path=path, sources=sent, key=key) + call.content))
+            text = base64.b64encode(zlib.compress(self._request(call, path=path, sources=sent, key=key) + call.content))
             script = start + b"answer_in_log('%s')\n" % text
             if len(script) <= self.max_script_bytes:
                 return script

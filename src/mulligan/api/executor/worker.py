@@ -177,6 +177,7 @@ def _load_call(request: dict[str, Any], stream: IO[bytes], classes: list[type]) 
             f"The call was pickled by {request['python']}, but {sys.executable} on this node is {PYTHON}. "
             "Choose an `image` or a `python` of the same version."
         )
+    sys.argv = request["argv"] or sys.argv
     sys.path[:] = dict.fromkeys([*map(os.path.abspath, request["path"]), *sys.path[1:]])
     sys.meta_path.insert(0, _SourceFinder(request["sources"] or {}))
     unpickler = pickle.Unpickler(stream)
