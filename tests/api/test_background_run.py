@@ -54,6 +54,16 @@ def test_what_an_earlier_program_left_waiting_starts_only_if_it_is_asked_for(her
     assert here.status()["state"] == "succeeded"
 
 
+def test_an_earlier_programs_job_does_not_run_if_it_is_cancelled_as_it_is_asked_for(here):
+    with BackgroundRun({"defaults": {"retry": 0}}, name="kept") as run:
+        run.submit("job", logged("false"))
+    with BackgroundRun({"defaults": {"retry": 0}}, name="kept") as run, run.batch():
+        future = run.submit("job", logged("false"))
+        run.cancel("job")
+    assert future.result().state == "cancelled"
+    assert here.lines("ran") == ["job"]
+
+
 def test_a_fresh_run_reuses_nothing_of_the_last_of_its_name(here):
     for _ in range(2):
         with BackgroundRun(name="nightly", fresh=True) as run:

@@ -137,7 +137,7 @@ class RunClient:
         self._require_distinct_group(job)
         for name in job.needs + job.after_any:
             parent = self.store.job(name)
-            if parent is None or (parent.removed and self.store.keys_of_added_job(parent) is None):
+            if parent is None or self.store.has_left_plan(parent):
                 raise InputError(
                     f'"{job.name}" depends on "{name}", which is not a job of "{run.name}". '
                     "Add that first, and name single jobs, not tables or groups."

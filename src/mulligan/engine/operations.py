@@ -63,7 +63,7 @@ def cancel_jobs(store: RunStore, jobs: Iterable[JobRecord], plan: Plan | None) -
 
     A live job is only marked, and is cancelled once a controller has seen its attempt end.
     """
-    unfinished = [job for job in jobs if job.state in LIVE or not (job.removed or job.state in FINAL)]
+    unfinished = [job for job in jobs if job.state in LIVE or not (job.state in FINAL or store.has_left_plan(job))]
     live = [job for job in unfinished if job.state in LIVE]
     for job in unfinished:
         if job.state in LIVE:

@@ -183,6 +183,10 @@ class RunStore:
         text = self._database.value("SELECT keys FROM added_jobs WHERE job_id = ?", job.id)
         return None if text is None else dict(json.loads(text))
 
+    def has_left_plan(self, job: JobRecord) -> bool:
+        """Return whether a job was removed, and not added again. Its record shows that only after the next reload."""
+        return job.removed and self.keys_of_added_job(job) is None
+
     def jobs_added_after(self, job_id: int) -> list[AddedJob]:
         """Return the jobs that were added after the one with this id, in order. Those after 0 are all of them."""
         sql = """SELECT job_id, name, table_name, keys FROM added_jobs CROSS JOIN jobs ON jobs.id = job_id
