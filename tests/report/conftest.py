@@ -37,6 +37,7 @@ class RecordedRun:
     def __init__(self, state):
         self.state, self.name, self.price = state, "nightly", Price(cpu=1, memory=0.1)
         self.started_at = STARTED_AT
+        self.source = PlanSource(".", "jobs.yaml")
         self._jobs = []
 
     def job(self, name, *attempts, memory=4 * GIB, time=None, at=0, **fields):
@@ -62,7 +63,7 @@ class RecordedRun:
             0,
             self.name,
             "",
-            PlanSource(".", "jobs.yaml"),
+            self.source,
             None,
             RunState.FAILED,
             STARTED_AT,

@@ -5,6 +5,7 @@ import pytest
 
 from mulligan.model.evidence import Cause, Refund
 from mulligan.model.growth import Growth
+from mulligan.model.jobs import PlanSource
 from mulligan.model.resources import GIB, Resources
 from mulligan.model.states import JobState
 from support import until, wait_until
@@ -48,6 +49,11 @@ def test_the_first_screen_answers_the_mornings_questions(visit, varied):
     assert page.evaluate("document.getElementById('findings').getBoundingClientRect().bottom < innerHeight")
     assert text(page, "#failures summary") == "error KeyError: 'depth' 3 attempts 2 gave up $4.20 wasted"
     assert "asked 4G median 4.5G most 6G ran out 1" in text(page, "#memory")
+
+
+def test_a_programs_jobs_are_run_again_by_that_program(visit, varied):
+    varied.source = PlanSource(".", document="{}", is_from_program=True)
+    assert text(visit(varied), "#gave-up .next") == "Once fixed: run its program again"
 
 
 def test_filters_narrow_every_section(visit, varied):

@@ -34,6 +34,7 @@ def take_snapshot(store: RunStore) -> RunSnapshot:
     """Read a run in one short transaction, so that a live controller neither waits long nor changes it halfway."""
     with store.transaction(writes=False):
         run = store.run()
+        verbs = ["logs", "status"] if run.source.is_from_program else ["logs", "retry", "status"]
         return RunSnapshot(
             run=run,
             # A job that was removed from the file still cost what it cost.
@@ -42,7 +43,7 @@ def take_snapshot(store: RunStore) -> RunSnapshot:
             has_controller=is_driven(store, run),
             failure_groups=failure_groups(store),
             failed_hooks=store.failed_hooks(),
-            commands={verb: printable(store.command(verb)) for verb in ("logs", "retry", "status")},
+            commands={verb: printable(store.command(verb)) for verb in verbs},
         )
 
 

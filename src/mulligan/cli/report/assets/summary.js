@@ -88,7 +88,8 @@ function keyFigures() {
 
 /** Returns an item for each group of jobs that gave up in the same way, and the command that retries them. */
 function gaveUpSection() {
-  const retryHint = (why) => el("div.next", el("span.quiet", why), copyableCommand(run.commands.retry));
+  const again = () => (run.commands.retry ? copyableCommand(run.commands.retry) : el("span", "run its program again"));
+  const retryHint = (why) => el("div.next", el("span.quiet", why), again());
   if (!run.gaveUp.length) {
     const nothing = note(run.state in UNENDED_STATE_NAMES ? "Nothing so far." : "Nothing.");
     return [nothing, countInState("cancelled") > 0 && retryHint("Run what was cancelled:")];
