@@ -1,6 +1,7 @@
 """The real Snakemake, from an environment of its own, since its pins conflict with Dagster's."""
 
 import fcntl
+import os
 import subprocess
 from pathlib import Path
 
@@ -16,6 +17,11 @@ class Snakemake:
         self._project = project
         self._command = [program, "--executor", "mulligan", "--jobs", "20", "--scheduler", "greedy"]
         self._count = 0
+
+    def heed_permissions(self):
+        """Take away root's right to write to any file, which hides `protected()` from Snakemake."""
+        if os.geteuid() == 0:
+            self._command[:0] = ["setpriv", "--bounding-set=-dac_override"]
 
     def start(self, *args):
         self._count += 1

@@ -44,6 +44,7 @@ def jobs_with_processes(project):
 
 def test_a_live_job_is_picked_up_and_one_that_finished_meanwhile_does_not_run_twice(project, snakemake):
     write_rules(project, live=rule("live"), ended=rule("ended").replace('"ended"', 'protected("ended")'))
+    snakemake.heed_permissions()
     first = snakemake.start()
     wait_until(lambda: len(project.lines("ran")) == 2)
     assert "cannot be locked" in snakemake(expect=1)
@@ -56,6 +57,7 @@ def test_a_live_job_is_picked_up_and_one_that_finished_meanwhile_does_not_run_tw
     snakemake.finish(second)
     assert sorted(project.lines("ran")) == ["ended", "live"]
     assert project.lines("live") == project.lines("ended") == ["part", "whole"]
+    assert not (project.path / "ended").stat().st_mode & 0o222
     assert "Nothing to be done" in snakemake()
 
 
@@ -77,6 +79,60 @@ def test_a_job_of_an_older_rule_or_input_does_not_pass_for_the_new_one(project, 
     project.write("go.data")
     snakemake.finish(second)
     assert (project.lines("code"), project.lines("data")) == (["part", "new"], ["new"])
+
+
+def test_a_job_runs_again_if_a_value_that_it_reads_has_changed_and_not_otherwise(project, snakemake):
+    rules = """
+        SIZE = config["size"]
+        LETTERS = set("abcdefgh")
+        rule all:
+            input: "script", "variable", "swapped", "same"
+        rule script:
+            output: "script"
+            threads: 0
+            script: "script.py"
+        rule variable:
+            output: "variable"
+            threads: 0
+            shell: "echo {SIZE} > {output}; echo {rule} >> ran"
+        rule swapped:
+            output: "swapped"
+            threads: 0
+            params: first=SIZE, second=3 - SIZE
+            shell: "echo {params.first} > {output}; echo {rule} >> ran"
+        rule same:
+            output: "same"
+            threads: 0
+            params: object()
+            shell: "echo {LETTERS} {workflow.basedir:q} > {output}; echo {rule} >> ran"
+        """
+    project.write("Snakefile", rules)
+    project.write("script.py", "print(snakemake.config['size'], file=open('script', 'w'))")
+    project.write("mulligan.yaml", "pools: {here: {}}\ndefaults: {resources: {cpus: 0.25}}")  # All four start.
+    flags = ["--precommand", f"echo begun >> ran; {until('go')}"]
+    first = snakemake.start(*flags, "--config", "size=1")
+    kill_once_begun(project, first, 4)
+    project.write("go")
+    finish_unwatched(project, "script", "variable", "swapped", "same")
+    snakemake(*flags, "--config", "size=2")
+    assert [project.lines(name) for name in ("script", "variable", "swapped")] == [["2"]] * 3
+    assert project.lines("ran").count("same") == 1
+
+
+def test_an_outdated_job_does_not_leave_half_an_update(project, snakemake):
+    def write(row):
+        command = f"echo {row} >> table; echo $PPID >> ran; {until(f'go.{row}')}"
+        project.write("Snakefile", f'rule a:\n    output: update("table")\n    shell: "{command}"')
+
+    project.write("table", "first\n")
+    write("old")
+    kill_once_begun(project, snakemake.start("--forceall"), 1)
+    psutil.Process(int(project.lines("ran")[0])).kill()
+    write("new")
+    project.write("go.old")
+    project.write("go.new")
+    snakemake()
+    assert project.lines("table") == ["first", "new"]
 
 
 def test_a_job_that_finished_unwatched_runs_again_if_it_is_forced_or_its_output_is_gone(project, snakemake):

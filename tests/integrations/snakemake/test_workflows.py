@@ -67,6 +67,34 @@ def test_a_job_that_succeeded_runs_again_when_snakemake_asks_and_starts_at_the_s
     assert project.lines("ran") == ["300 7", "600 7", "600 7"]
 
 
+def test_each_attempt_updates_the_original_and_a_failure_leaves_that(project, snakemake):
+    rules = """
+        rule a:
+            output: update("table"), update("new"), update(directory("folder"))
+            shell: "echo row | tee -a table new folder/table; [ ! -e broken ] || no-such-tool;"
+                   "[ -e ran ] || {{ touch ran; kill -9 $PPID; }}"
+        """
+    project.write("Snakefile", rules)
+    project.write("table", "first\n")
+    project.write("folder/table", "first\n")
+    snakemake()
+    assert len(project.history("a", "cause")) == 2
+    expected = [["first", "row"], ["row"], ["first", "row"]]
+    assert [project.lines(name) for name in ("table", "new", "folder/table")] == expected
+
+    project.write("broken")
+    snakemake("--forceall", expect=1)
+    assert [project.lines(name) for name in ("table", "new", "folder/table")] == expected
+    assert not list(project.path.glob(".snakemake/mulligan/*"))
+
+
+def test_the_first_rule_can_have_a_temporary_output_that_nothing_reads(project, snakemake):
+    project.write("Snakefile", 'rule a:\n    output: touch("out"), temp(touch("scratch"))')
+    snakemake("out")
+    assert project.has("out")
+    assert not project.has("scratch")
+
+
 def test_snakemakes_own_retries_follow_those_of_mulligan(project, snakemake):
     rules = """
         rule a:
@@ -92,12 +120,13 @@ def test_a_group_is_one_job_and_each_of_its_rules_follows_its_growth(project, sn
                     raise MemoryError
                 shell("(cat {input}; echo {resources.mem_mb}) > {output}")
         rule first:
-            output: temp("first")
+            output: temp("first"), protected(touch("kept"))
             group: "pair"
             resources: mem_mb=100
-            shell: "echo {resources.mem_mb} > {output}"
+            shell: "echo {resources.mem_mb} > first"
         """
     project.write("Snakefile", rules)
+    snakemake.heed_permissions()
     snakemake()
     assert project.lines("second") == ["200", "800"]
     assert project.states() == {"group:first+second/first": "succeeded"}
@@ -147,13 +176,16 @@ def test_ctrl_c_cancels_the_jobs_and_term_lets_them_finish(project, snakemake):
     snakemake.finish(interrupted, expect=1)
     assert project.states() == {"first": "cancelled"}
 
+    project.write("Snakefile", rules.replace("echo first", "echo edited"))
     terminated = snakemake.start()
     wait_until(lambda: len(project.lines("ran")) == 2)
+    assert "Execute 1 jobs" in terminated.output()  # So this is not the cancelled job, started again.
     terminated.terminate()
     wait_until(lambda: "Will exit after" in terminated.output())
     project.write("go")
     snakemake.finish(terminated, expect=1)
     assert project.lines("first") == ["whole"]
+    assert project.history("first", "cause") == ["cancelled", None]
     assert project.states() == {"first": "succeeded"}
 
 

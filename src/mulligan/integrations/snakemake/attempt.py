@@ -12,10 +12,11 @@ from contextlib import suppress
 from math import ceil
 
 from snakemake import cli
+from snakemake.dag import DAG
 from snakemake.logging import logger
 from snakemake_interface_executor_plugins.utils import TargetSpec
 
-from mulligan.integrations.snakemake import requests
+from mulligan.integrations.snakemake import originals, requests
 from mulligan.model.evidence import LOG_END_BYTES
 
 _SET_RESOURCES = "--set-resources"
@@ -23,6 +24,9 @@ _SET_RESOURCES = "--set-resources"
 
 def run(request: requests.Request) -> int:
     """Run a request, and return the exit status of its rule."""
+    originals.keep_or_restore(request)
+    # The waiting Snakemake protects outputs as it records them. Any sooner, and it could not ask for this job again.
+    DAG.handle_protected = lambda dag, job: None
     os.chdir(request.directory)
     arguments = list(request.arguments)
     if grown := list(_grown_resources(request)):

@@ -8,7 +8,7 @@ import sys
 import time
 import uuid
 from collections.abc import Iterable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -22,7 +22,7 @@ from snakemake_interface_executor_plugins.utils import format_cli_arg
 
 from mulligan.api.background_run import BackgroundRun, RunClosedError
 from mulligan.api.job_futures import JobOutcome
-from mulligan.integrations.snakemake import requests, resuming, settings
+from mulligan.integrations.snakemake import originals, requests, resuming, settings
 from mulligan.integrations.snakemake.requests import Request
 from mulligan.ledger.directory import choose_state_directory
 from mulligan.model.errors import InputError, MulliganError
@@ -47,8 +47,8 @@ class MulliganExecutor(RealExecutor):  # type: ignore[misc]
         self._started_at = time.time()
         self._is_leaving = False
         self._requests: dict[Any, Request] = {}  # By Snakemake's job.
-        left = [request for request, _ in requests.pending()]
-        self._left = {claim: request for request in left for claim in _claims(request.outputs, request.targets)}
+        left = list(requests.pending())
+        self._left = {claim: request for request, _ in left for claim in _claims(request.outputs, request.targets)}
         try:
             self._settings = settings.read_settings(self.executor_settings and self.executor_settings.settings)
             state = choose_state_directory()
@@ -60,10 +60,13 @@ class MulliganExecutor(RealExecutor):  # type: ignore[misc]
         logging.getLogger("mulligan").addHandler(self._relay)
         pools = ", ".join(f"{pool.name} ({pool.backend})" for pool in self._run.plan.pools.values())
         self.logger.info(f"mulligan's pools: {pools}")
-        self._stop_those_that_cannot_be_adopted()
+        self._stop_those_that_cannot_be_adopted(left)
 
-    def _stop_those_that_cannot_be_adopted(self) -> None:
-        """Stop what an earlier Snakemake left, if its inputs are to be made again or a local rule now does its work."""
+    def _stop_those_that_cannot_be_adopted(self, left: list[tuple[Request, float]]) -> None:
+        """Stop what an earlier Snakemake left, if its work was or will be done otherwise, or its inputs will change."""
+        is_recorded = partial(resuming.is_recorded_since, self.workflow.persistence)
+        done = [request for request, time in left if any(is_recorded(output, time) for output in request.outputs)]
+        self._discard(done, undo=False)
         ready = {member for job in self.dag.ready_jobs for member in _members(job)}
         needed = list(self.dag.needrun_jobs())
         self._stop(self._left_for(job for job in needed if job not in ready))
@@ -155,9 +158,12 @@ class MulliganExecutor(RealExecutor):  # type: ignore[misc]
     def handle_job_success(self, job: Any) -> None:
         """Close a job's request. Snakemake calls this once it has recorded the result."""
         if request := self._requests.pop(job, None):
-            request.path.unlink(missing_ok=True)
+            request.close()
 
-    handle_job_error = handle_job_success
+    def handle_job_error(self, job: Any) -> None:
+        if request := self._requests.pop(job, None):
+            originals.restore(request)  # Snakemake removes an `update()` output that the attempt has restored.
+            request.close()
 
     def shutdown(self) -> None:
         self._close(cancel=False)
@@ -178,22 +184,26 @@ class MulliganExecutor(RealExecutor):  # type: ignore[misc]
         claims = (claim for job in members for claim in _claims(job.output, job.get_target_spec()))
         return list({self._left[claim].id: self._left[claim] for claim in claims if claim in self._left}.values())
 
-    def _stop(self, earlier: list[Request]) -> None:
-        """Cancel these jobs, and wait until none is live. Only a job that has been asked for can be waited for."""
+    def _stop(self, earlier: list[Request]) -> set[str]:
+        """Cancel these jobs, wait until none is live, and return the names of those that had succeeded.
+
+        Only a job that has been asked for can be waited for.
+        """
         stopping = []
         with self._run.batch():
             for request in {request.name: request for request in earlier}.values():
                 with suppress(InputError):  # It no longer fits the settings, so it cannot be live.
                     stopping.append(self._run.submit(request.name, request.keys, request.group))
                     self._run.cancel(request.name)
-        for future in wait(stopping).done:
-            future.result()
+        return {future.result().name for future in stopping if future.result().succeeded}
 
-    def _discard(self, earlier: list[Request]) -> None:
-        self._stop(earlier)
+    def _discard(self, earlier: list[Request], undo: bool = True) -> None:
+        succeeded = self._stop(earlier)
         for request in earlier:
+            if undo and request.name not in succeeded:
+                originals.restore(request)
             self._forget(request)
-            request.path.unlink(missing_ok=True)
+            request.close()
 
     def _forget(self, request: Request) -> None:
         for claim in _claims(request.outputs, request.targets):
@@ -226,6 +236,7 @@ class MulliganExecutor(RealExecutor):  # type: ignore[misc]
             memory_mb=memory_mb,
             time_s=time_s,
             amounts=_growing_amounts(members),
+            updates=resuming.backups_of(self.workflow.persistence, members),
         )
 
     def _command_keys(self, members: list[Any], request_id: str) -> dict[str, Any]:
@@ -241,6 +252,8 @@ class MulliganExecutor(RealExecutor):  # type: ignore[misc]
         """Return the arguments for the Snakemake in an attempt. Its own misquote some file names and values."""
         shares_files = SharedFSUsage.INPUT_OUTPUT in self.workflow.storage_settings.shared_fs_usage
         config = self.workflow.config_settings.config_args
+        # The attempt of a first rule would remove such a file, which this Snakemake then misses.
+        unneeded = self.dag.get_unneeded_temp_files(job) if job.is_group() or not shares_files else ()
         values = {
             "--config": config,
             "--directory": [os.getcwd()] if self.workflow.overwrite_workdir else [],
@@ -250,7 +263,7 @@ class MulliganExecutor(RealExecutor):  # type: ignore[misc]
             "--local-groupid": [job.jobid] if job.is_group() else [],
             "--cores": [self.cores],
             "--attempt": [job.attempt],
-            "--unneeded-temp-files": list(self.dag.get_unneeded_temp_files(job)),
+            "--unneeded-temp-files": list(unneeded),
             "--wait-for-files": list(map(os.path.abspath, job.get_wait_for_files())) if shares_files else [],
         }
         general = self.workflow.spawned_job_args_factory.general_args(self.common_settings)

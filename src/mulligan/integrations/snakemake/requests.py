@@ -4,6 +4,7 @@ Each is a file under the workflow's directory. An attempt reads its arguments fr
 Snakemake has stopped waiting for it. A file that outlives its Snakemake tells the next one what to pick up.
 """
 
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -33,16 +34,25 @@ class Request(Struct, frozen=True, kw_only=True):
     memory_mb: int | None  # What the job asked for, against which an attempt's growth is measured.
     time_s: int | None
     amounts: dict[str, dict[str, int]]  # By rule, the resources that follow that growth.
+    updates: dict[str, str]  # Each `update()` output, with where Snakemake backs it up.
 
     @property
     def path(self) -> Path:
         return path_of(self.id)
+
+    @property
+    def originals(self) -> Path:
+        return self.path.with_suffix(".originals")
 
     def save(self) -> None:
         DIRECTORY.mkdir(parents=True, exist_ok=True)
         partial = self.path.with_suffix(".partial")
         partial.write_bytes(msgspec.json.encode(self))
         partial.replace(self.path)
+
+    def close(self) -> None:
+        self.path.unlink(missing_ok=True)
+        shutil.rmtree(self.originals, ignore_errors=True)
 
 
 def path_of(request_id: str) -> Path:

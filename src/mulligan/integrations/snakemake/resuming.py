@@ -1,12 +1,14 @@
 """Letting the same command go on after Snakemake was killed, without running a job twice or trusting an outdated one.
 
 Snakemake stops at a stale lock or an incomplete output before it makes an executor, and its interface has no earlier
-hook. So one method of its DAG is wrapped. This module holds every use of Snakemake's private names.
+hook. So one method of its DAG is wrapped.
 """
 
 import os
+import re
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from snakemake.dag import DAG
@@ -45,13 +47,23 @@ def _unrecorded_outputs(persistence: Any) -> set[str]:
 
     Even a finished one is asked for again. Snakemake would otherwise take it as current, whatever rule had made it.
     """
-    outputs = set()
-    for request, asked_at in requests.pending():
-        for output in request.outputs:
-            record = persistence._read_record(output)
-            if not record or (record.endtime or 0) <= asked_at:
-                outputs.add(output)
-    return outputs
+    return {
+        output
+        for request, asked_at in requests.pending()
+        for output in request.outputs
+        if not is_recorded_since(persistence, output, asked_at)
+    }
+
+
+def is_recorded_since(persistence: Any, output: str, time: float) -> bool:
+    record = persistence._read_record(output)
+    return bool(record and (record.endtime or 0) > time)
+
+
+def backups_of(persistence: Any, members: list[Any]) -> dict[str, str]:
+    """Return each `update()` output of these jobs, with the path of Snakemake's backup of it."""
+    updated = (file for job in members for file in job.output if is_flagged(file, "update") and not file.is_storage)
+    return {str(file): str(persistence._get_backup_path(Path(file))) for file in updated}
 
 
 def record_lock(persistence: Any) -> None:
@@ -75,15 +87,14 @@ def _remove_stale_lock(persistence: Any) -> None:
 
 
 async def version_of(workflow: Any, members: list[Any]) -> int:
-    """Digest what Snakemake reruns these jobs for: their code, parameters, software, and the times of their inputs."""
+    """Digest what these jobs' results depend on: their code, its values, their software, and their inputs' times."""
     persistence = workflow.persistence
     made_here = {output for job in members for output in job.output}
     parts = []
     for job in members:
         rule = job.rule
         code = persistence._code(rule) or ""
-        config = workflow.config if "config" in code else None
-        parts.append(repr((rule.name, sorted(job.wildcards_dict.items()), rule.wrapper, code, config)))
+        parts.append(repr((rule.name, sorted(job.wildcards_dict.items()), rule.wrapper, code, _values_of(job, code))))
         parts.append(repr((persistence._params(job), persistence._software_stack_hash(job))))
         parts.append(repr([str(file) for file in [*persistence._input(job), *job.output]]))
         for file in job.input:
@@ -95,6 +106,18 @@ async def version_of(workflow: Any, members: list[Any]) -> int:
                 parts.append(str(os.path.getmtime(job._path_to_source_file(script).get_path_or_uri(secret_free=True))))
     cache_path = str(workflow.sourcecache.runtime_cache_path)  # Each invocation has another.
     return digest(sorted(part.replace(cache_path, "") for part in parts))
+
+
+def _values_of(job: Any, code: str) -> str:
+    """Describe a job's params, and the Snakefile's variables that its code names. Any Python code may read `config`.
+
+    Snakemake's own record leaves out the variables, the order of the params, and those that are derived or are paths.
+    """
+    names = re.findall(r"\{(\w+)", code) if job.rule.shellcmd else ["config", *re.findall(r"\w+", code)]
+    variables = getattr(job.rule.run_func, "__globals__", {}) | {"workflow": None}  # That holds every flag.
+    values = [*job.params, list(job.params.keys()), *(variables.get(name) for name in names)]
+    ordered = [sorted(value, key=repr) if isinstance(value, set) else value for value in values]
+    return re.sub(r" at 0x\w+", "", repr(ordered))  # An address differs in each invocation.
 
 
 def is_forced(dag: Any, job: Any) -> bool:
