@@ -38,6 +38,8 @@ def test_each_case_gets_its_cause_and_its_line(case):
         NO_MODULE + WORK,
         "run.sh: line 3: nvidia-smi: command not found\n" + WORK,
         "ERROR: 503 Service Unavailable\nepoch 2\n",
+        WORK + "n1:41:42 [0] INFO [Service thread] Connection closed by localRank 0\n",
+        WORK + "UserWarning: this flag is invalid in greedy mode, so it has no effect\n",
         "WARNING: low on memory\n" + "0.25 0.75\n" * 12,
         WORK + "Name    State    Time limit\nfit     ended    05:00:00\n",
     ],
@@ -80,6 +82,12 @@ def test_a_table_s_heading_does_not_outrank_a_bug(footer):
 )
 def test_only_the_last_run_in_a_file_is_read(log, expected):
     assert read(log).cause == expected
+
+
+@pytest.mark.parametrize("wrapper", ["Error executing process > 'FIT'\nCaused by:\n  {}\n", WORK + "{}\nExiting.\n"])
+def test_the_message_is_quoted_and_not_the_line_around_it(wrapper):
+    found = read(wrapper.format("a.nii is not a 4D image"))
+    assert (found.cause, found.evidence) == ("error", "a.nii is not a 4D image")
 
 
 def test_a_line_that_a_successful_job_printed_is_noise():

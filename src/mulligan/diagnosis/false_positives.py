@@ -32,7 +32,7 @@ _QUOTED_LINE = re.compile(
     r"""(?x) \++\  | \$\  | >\s{3} | >>>\ | (?:-*+>|❱)\ *+\d++\  | \d++(?:\ ++[|│]|[|│]\s) | \d{1,4}+\ {4,}+[a-z]
     | (?:raise|except)\ \(?[\w.]++(?:[(:,]|$|\ as\ |\ from\ ) | throw\ (?:new\ |er;) | \}?\ ?catch\ ?\( | def\ \w++\(
     | (?:el)?if\ .*(?::|\{|;\ then)$ | (?:echo|printf|grep)\ ["'-]
-    | (?:print|logger\.\w++|console\.\w++)\( | assert\ \w++[.(] | [\w.]++\ =\ [\w.]++\(
+    | (?:print|warnings\.warn|logger\.\w++|console\.\w++)\( | assert\ \w++[.(] | [\w.]++\ =\ [\w.]++\(
     | \[--?[a-zA-Z] | (?:-\w,\ )?--[a-z][\w-]++(?:[ =]\S++)?\ {2} | \#(?:SBATCH|PBS|BSUB)\ | //[ ]
     | \.\.\.\ (?:value|obtained|expected)\b
     | (?:---\ (?:PASS|SKIP)|===\ (?:RUN|PAUSE|CONT)|PASS(?:ED)?\b|(?:not\ )?ok\ \d|[✓✔√✕●]|\d++\)\ [a-z])
@@ -46,6 +46,7 @@ _ONLY_WORDS = re.compile(r"[A-Za-z\s|_/()%#-]++")
 _COLUMN_GAP = re.compile(r"\s*+\|\s*+|\s{2,}+|\t")
 _COLUMN_RULES = re.compile(r"[\s|+]*+(?:[-=]{2,}+[\s|+]++)++[-=]{2,}+[\s|+]*+")
 _MIN_COLUMNS = 3
+_MAX_TABLE_WIDTH = 400
 _SCRIPT_HEADING = re.compile(r"\s*+(?:Command executed|shell):\s*+$")
 _COMPILER_OR_ASSERTION = re.compile(
     r"\S+:\d+:\d+: (?:error|warning|note):|\w+_test\.go:\d+:"
@@ -109,7 +110,7 @@ def is_quotation(lines: list[str], index: int) -> bool:
     if _FRAME.match(message) or _QUOTED_LINE.match(message) or _PASSED_TEST.search(message):
         return True
     next_line = lines[index + 1] if index + 1 < len(lines) else ""
-    if _UNDERLINE.match(next_line) or _is_table_heading(message, message_of(next_line)):
+    if _UNDERLINE.match(next_line) or _is_table_heading(message, next_line):
         return True
     follows_python_frame = index > 0 and _PYTHON_FRAME.match(message_of(lines[index - 1]))
     if follows_python_frame and _indent(lines[index]) > _indent(lines[index - 1]):
@@ -163,10 +164,11 @@ def is_impossible_request(cause: Cause, lines: list[str], index: int) -> bool:
     return size >= _IMPOSSIBLE_SIZES[cause] or size < -1  # -1 is more often an error code than a size.
 
 
-def _is_table_heading(message: str, next_message: str) -> bool:
-    if not next_message or not _ONLY_WORDS.fullmatch(message):
+def _is_table_heading(message: str, next_line: str) -> bool:
+    if not next_line or len(message) > _MAX_TABLE_WIDTH or not _ONLY_WORDS.fullmatch(message):
         return False
-    return len(_COLUMN_GAP.split(message.strip("| "))) >= _MIN_COLUMNS or bool(_COLUMN_RULES.fullmatch(next_message))
+    columns = _COLUMN_GAP.split(message.strip("| "))
+    return len(columns) >= _MIN_COLUMNS or bool(_COLUMN_RULES.fullmatch(message_of(next_line)))
 
 
 def _text_before(line: str, position: int, width: int) -> str:

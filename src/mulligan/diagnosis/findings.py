@@ -1,7 +1,8 @@
 """Finding the lines of a log that report trouble, and weighing each by what it says and by what follows it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
+from itertools import islice
 
 from msgspec import Struct
 
@@ -13,6 +14,7 @@ from mulligan.diagnosis.lines import (
     is_normal_end,
     is_progress,
     is_retrying,
+    is_routine_record,
     is_set_up,
     is_warning,
     may_be_trouble,
@@ -156,6 +158,10 @@ def _discount_if_mild(finding: Finding, lines: list[str]) -> None:
         return
     next_line = lines[finding.index + 1] if finding.index + 1 < len(lines) else ""
     finding.is_mild = is_warning(lines, finding.index) or is_retrying(line) or _promises_recovery(next_line)
+    if finding.weight < Weight.CLEAR and is_routine_record(line):
+        finding.weight = Weight.NONE
+    if finding.cause is Cause.CONFIG and finding.weight < Weight.CLEAR and is_warning(lines, finding.index):
+        finding.weight = Weight.NONE  # Libraries warn of settings all the time.
     if finding.is_mild and _is_only_tight_memory(finding, line):
         finding.weight = min(finding.weight, Weight.LINGERING)
 
@@ -179,8 +185,9 @@ def _discount_for_later_progress(findings: list[Finding], lines: list[str]) -> N
     """
     troubled = {finding.index for finding in findings}
     serious = [finding.index for finding in findings if not finding.is_mild and finding.weight >= Weight.COMPLAINT]
-    last_progress = _last_progress_before(lines, len(lines), troubled)
-    last_recovery = _last_progress_before(lines, serious[-1], troubled) if serious else -1
+    first = findings[0].index
+    last_progress = next(_progress_lines(lines, first, len(lines), troubled), -1)
+    last_recovery = next(_progress_lines(lines, first, serious[-1], troubled), -1) if serious else -1
     for finding in findings:
         finding.is_outlived = finding.index < last_progress
         finding.weight = min(finding.weight, _max_weight(finding, has_recovered=finding.index < last_recovery))
@@ -195,9 +202,8 @@ def _dismiss_survived(findings: list[Finding], lines: list[str]) -> None:
     if any(finding.weight is Weight.ECHO for finding in findings):
         return
     troubled = {finding.index for finding in findings}
-    sustained_progress = len(lines)
-    for _ in range(_SUSTAINED_LINES):
-        sustained_progress = _last_progress_before(lines, sustained_progress, troubled)
+    progress = _progress_lines(lines, findings[0].index, len(lines), troubled)
+    sustained_progress = next(islice(progress, _SUSTAINED_LINES - 1, None), -1)
     for finding in findings:
         if finding.is_mild:
             later = lines[finding.index + 1 : finding.index + 1 + _SUSTAINED_LINES]
@@ -236,9 +242,8 @@ def _max_weight_if_mild(finding: Finding) -> Weight:
     return Weight.WARNED if finding.weight >= Weight.CLEAR else Weight.LINGERING
 
 
-def _last_progress_before(lines: list[str], end: int, troubled: set[int]) -> int:
-    """Return the index of the last line before `end` that shows progress and no trouble, or -1 if none is near."""
-    for index in reversed(range(max(end - _MAX_LINES_SEARCHED_FOR_PROGRESS, 0), end)):
+def _progress_lines(lines: list[str], start: int, end: int, troubled: set[int]) -> Iterator[int]:
+    """Yield the indexes of the lines from `start` to `end` that show progress and no trouble, the last first."""
+    for index in reversed(range(max(end - _MAX_LINES_SEARCHED_FOR_PROGRESS, start), end)):
         if index not in troubled and is_progress(lines[index]) and not is_quotation(lines, index):
-            return index
-    return -1
+            yield index

@@ -203,6 +203,14 @@ def is_warning(lines: list[str], index: int) -> bool:
     return _ends_ignored_traceback(lines, index) or _continues_debug_record(lines, index)
 
 
+def is_routine_record(line: str) -> bool:
+    """Tell whether a line is a DEBUG record, or an INFO record with no word of complaint."""
+    level = _LEVEL.search(line, 0, _LEVEL_WITHIN)
+    if not level or is_exception(line):
+        return False
+    return level[0] == "DEBUG" or (level[0] == "INFO" and find_complaint(line) is None)
+
+
 def _continues_debug_record(lines: list[str], index: int) -> bool:
     """Tell whether a line is an indented part of a DEBUG record, whose level it then shares."""
     for earlier in range(index, max(index - _MAX_RECORD_LINES, -1), -1):

@@ -33,8 +33,9 @@ from mulligan.model.evidence import Cause
 _MAX_CHAIN_LINES = 400  # Between two exceptions of one chain.
 _MAX_REPORT_LINES = 15  # Between two lines that report one error.
 _LAUNCHER = re.compile(r"mpirun|mpiexec|prterun|srun:|KILLED BY SIGNAL")
-_FAILED_TASK = re.compile(r"(?i)exited with (?:exit )?(?:code|status)")
+_FAILED_TASK = re.compile(r"(?i)(?:exited|terminated) with (?:an error )?(?:exit )?(?:code|status)")
 _MAX_LINES_OF_A_BARE_MESSAGE = 5
+_ONLY_LEAVES = re.compile(r"(?i)(?:exiting|quitting|stopping|stop)\W*+")
 _OBJECTION = re.compile(
     r"(?i)\b(?:no|not|bad|wrong|missing|must|too|unknown|unexpected|unsupported|illegal|expected|empty|requires?d?)\b"
     r"|n't\b"
@@ -86,7 +87,8 @@ def find_root_cause(
     matches = find_matches(lines, lowered)
     findings = collect_findings(lines, lowered, matches, successful_logs)
     root = _choose_root(findings, lines) if findings else _last_words(lines, successful_logs)
-    guess = guess_cause(root, lines, matches)
+    reports_nothing = root.cause is Cause.UNKNOWN and root.weight is Weight.NONE
+    guess = None if reports_nothing else guess_cause(root, lines, matches)
     if guess and not is_usual(lines[guess.index], successful_logs):
         root = guess
 
@@ -116,6 +118,8 @@ def _last_words(lines: list[str], successful_logs: Sequence[str]) -> Finding:
     It may be why if it objects to something, or if it is nearly all that the program printed.
     """
     index = len(lines) - 1
+    if index and _ONLY_LEAVES.fullmatch(message_of(lines[index])):
+        index -= 1
     line = lines[index]
     is_routine = is_progress(line) or is_normal_end(line) or is_warning(lines, index)
     is_message = len(lines) <= _MAX_LINES_OF_A_BARE_MESSAGE or _OBJECTION.search(line)
@@ -204,6 +208,9 @@ def _failure_behind_hang(ending: Finding, findings: list[Finding]) -> Finding:
 
 def _line_behind_echo(echo: Finding, lines: list[str]) -> Finding:
     """Return a command's last words, if it had any, in place of its wrapper's report that it failed."""
+    following = [message_of(line) for line in lines[echo.index + 1 : echo.index + 3]]
+    if len(following) > 1 and following[0] == "Caused by:" and not _FAILED_TASK.search(following[1]):
+        return Finding(echo.index + 2, 0, Cause.ERROR, Weight.ECHO)
     index = echo.index - 1
     if echo.cause is Cause.UNKNOWN or index < 0:  # A platform's record does not follow the command's output.
         return echo
