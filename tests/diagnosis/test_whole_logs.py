@@ -38,7 +38,7 @@ def test_each_case_gets_its_cause_and_its_line(case):
         NO_MODULE + WORK,
         "run.sh: line 3: nvidia-smi: command not found\n" + WORK,
         "ERROR: 503 Service Unavailable\nepoch 2\n",
-        WORK + "n1:41:42 [0] INFO [Service thread] Connection closed by localRank 0\n",
+        WORK + "[Thread 1] DEBUG Collector - Process FIT is unable to find /work/a.txt\n",
         WORK + "UserWarning: this flag is invalid in greedy mode, so it has no effect\n",
         "WARNING: low on memory\n" + "0.25 0.75\n" * 12,
         WORK + "Name    State    Time limit\nfit     ended    05:00:00\n",

@@ -202,7 +202,8 @@ def _dismiss_survived(findings: list[Finding], lines: list[str]) -> None:
     if any(finding.weight is Weight.ECHO for finding in findings):
         return
     troubled = {finding.index for finding in findings}
-    progress = _progress_lines(lines, findings[0].index, len(lines), troubled)
+    ends_in_trouble = any(finding.weight >= Weight.COMPLAINT and not finding.is_outlived for finding in findings)
+    progress = () if ends_in_trouble else _progress_lines(lines, findings[0].index, len(lines), troubled)
     sustained_progress = next(islice(progress, _SUSTAINED_LINES - 1, None), -1)
     for finding in findings:
         if finding.is_mild:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 from mulligan.model.evidence import LOG_END_BYTES
 from mulligan.model.text import mask_part, printable
@@ -18,6 +19,7 @@ _LEVEL_WITHIN = 160  # Characters from the start of a line.
 _EXCEPTION_WITHIN = 300
 _MAX_IGNORED_TRACEBACK_LINES = 30
 _MAX_RECORD_LINES = 6
+_LINES_CACHED = 64  # Many tests of one line, and of its neighbours, each need its message.
 
 # A terminal's escape codes, such as those for colours and titles.
 _ESCAPE_CODE = re.compile(
@@ -153,6 +155,7 @@ def mask_line(line: str, text: str, environments: Environments, end: int | None 
     return mask_part(text, start, start + len(line[:end]), *environments)
 
 
+@lru_cache(maxsize=_LINES_CACHED)
 def message_start(line: str) -> int:
     """Return the position in a line at which its stamps end."""
     stamps = _STAMPS.match(line)
