@@ -3,11 +3,13 @@
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from typing import Self
 
 from mulligan.adoption.jobs import FoundJob
+from mulligan.adoption.parked import parked_tasks
+from mulligan.backends.slurm.commands import SlurmCommandError
 from mulligan.backends.slurm.requeue.schema import BACKEND, SubmittedJob
 from mulligan.engine import runs
 from mulligan.engine.client import RunClient
@@ -69,10 +71,12 @@ class Intake:
         store = self._current_run()
         with RunClient(self.state_directory, store.id, self._plan) as client, client.store.transaction():
             self.refresh()
+            held_groups = {group for group, _, _ in client.store.held_counts()}
             for found in jobs:
                 if not self.is_known(found.job):
                     name = _unused_name(client.store, found.name)
-                    self.added.append(client.add_job(name, found.keys, found.group).name)
+                    group = found.group and _open_group(found.group, held_groups)
+                    self.added.append(client.add_job(name, found.keys, group).name)
 
     def _current_run(self) -> RunStore:
         """Return the run that new jobs join, after starting one if the last is over."""
@@ -93,8 +97,13 @@ def holds_slurm_jobs(run: RunRecord) -> bool:
 
 
 def has_queued_jobs(store: RunStore) -> bool:
-    """Return whether a run has jobs that wait in Slurm's queue for `mulligan retry`."""
-    return holds_slurm_jobs(store.run()) and any(count_states(store)[state] for state in _STILL_IN_THE_QUEUE)
+    """Return whether a run has jobs that wait in Slurm's queue for `mulligan retry`, or may have."""
+    if not holds_slurm_jobs(store.run()):
+        return False
+    try:
+        return any(count_states(store)[state] for state in _STILL_IN_THE_QUEUE) or bool(parked_tasks(store))
+    except SlurmCommandError:
+        return True
 
 
 def submissions_of(store: RunStore) -> list[Submission]:
@@ -111,6 +120,16 @@ def _is_over(store: RunStore, run: RunRecord) -> bool:
 
 def _identity(job: SubmittedJob) -> tuple[str, str | int]:
     return job.id, job.submission or job.paths
+
+
+def _open_group(group: str, held_groups: Container[str | None]) -> str:
+    """Return a group's name, marked if it is held as broken.
+
+    A later submission is usually the same work after a fix. It must not be held, nor must its success release the rest.
+    """
+    while group in held_groups:
+        group += "+"
+    return group
 
 
 def _unused_name(store: RunStore, name: str) -> str:

@@ -1,6 +1,5 @@
 """Describing a Slurm job as a job of a run: its name, its siblings and its keys."""
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -42,7 +41,7 @@ class FoundJob(Struct, frozen=True):
             min_memory=queued.min_memory,
             time=queued.report.time_limit or 0,
         )
-        return cls(job, queued.report.name, os.path.basename(queued.command), options, queued.may_requeue)
+        return cls(job, queued.report.name, queued.script, options, queued.may_requeue)
 
     def with_job(self, **changes: Any) -> "FoundJob":
         return replace(self, job=replace(self.job, **changes))

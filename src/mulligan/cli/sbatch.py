@@ -19,16 +19,16 @@ from mulligan.detached import open_privately
 from mulligan.ledger.directory import choose_state_directory, make_state_directory
 from mulligan.model.errors import InputError
 from mulligan.model.exit_statuses import BAD_INPUT_STATUS
-from mulligan.sbatch.arguments import CommandLine, find_script, forbids_requeue, header_of, last_value
+from mulligan.sbatch.arguments import CommandLine, asks_to_wait, find_script, forbids_requeue, header_of, last_value
 from mulligan.sbatch.controller_lock import ensure_controller
 from mulligan.sbatch.options import read_options
 from mulligan.sbatch.real import find_sbatch
 from mulligan.sbatch.submissions import FIRST_CALL, Request, Submission, parse_environment
-from mulligan.sbatch.wrapper import MARKER, write_wrapper
+from mulligan.sbatch.wrapper import MARKER, state_directory_in, write_wrapper
 
 _NOT_FOUND_STATUS = 127
 _HETEROGENEOUS = "it is heterogeneous"
-_USUAL_DURATION = 1.0  # An sbatch that takes longer may be waiting for its job.
+_USUAL_DURATION = 1.0  # An sbatch that returns sooner has refused the job.
 _WAIT_INTERVAL = 0.5
 # Slurm overwrites these in a job's own environment, so they cannot be recovered from that. A token is not saved.
 _SET_BY_SLURM = r"(SLURM|SLURMD|SRUN|SBATCH)_(?!JWT$).*|TMPDIR|HOSTNAME|ENVIRONMENT|\w+_VISIBLE_DEVICES"
@@ -59,7 +59,8 @@ class _Call:
         self._environment = _original_environment()
         self._line = CommandLine(words, self._ask_for_help)
         self._path = self._line.script and find_script(self._line.script)
-        self._state_directory = choose_state_directory()
+        chosen = self._environment.get("MULLIGAN_STATE") or self._ask_for_enclosing_state()
+        self._state_directory = choose_state_directory(chosen)
 
     def run(self) -> int:
         """Submit the script inside the wrapper. Whatever cannot be wrapped is left to sbatch, which may refuse it."""
@@ -82,7 +83,8 @@ class _Call:
             advice = "Set MULLIGAN_STATE to a directory that the nodes share"
             return self._run_unwrapped(script, f"{self._state_directory} cannot be used ({error.strerror}). {advice}")
         requeue = ["--requeue"] if request.may_requeue else []  # The site's default may be not to.
-        return self._submit(submission, [*requeue, *line.options, wrapper, *line.arguments])
+        waits = asks_to_wait(line.options, header) or "SBATCH_WAIT" in self._environment
+        return self._submit(submission, [*requeue, *line.options, wrapper, *line.arguments], waits)
 
     def _read_script(self) -> bytes | None:
         """Return the script that sbatch would submit, or None if it cannot be read."""
@@ -107,7 +109,7 @@ class _Call:
         return Request(
             options=self._line.options,
             name=os.path.basename(self._path or ("sbatch" if self._line.wrap is None else "wrap")),
-            origin=os.path.dirname(os.path.abspath(self._path or "")) if is_file else None,
+            origin=os.path.realpath(os.path.dirname(self._path or "")) if is_file else None,
             arguments=self._line.arguments,
             directory=os.getcwd(),
             umask=umask,
@@ -119,7 +121,7 @@ class _Call:
             created=time.time(),
         )
 
-    def _submit(self, submission: Submission, arguments: Sequence[str]) -> int:
+    def _submit(self, submission: Submission, arguments: Sequence[str], waits: bool) -> int:
         """Run sbatch on the wrapper. The inbox has the submission first, so a crash cannot leave a job unknown."""
         # From an enclosing job, this would pass for the new job's own count.
         environment = {name: value for name, value in self._environment.items() if name != "SLURM_RESTART_COUNT"}
@@ -127,7 +129,7 @@ class _Call:
         with open(submission.inbox_entry, "xb", opener=open_privately) as inbox_entry:
             process = self._start(arguments, environment)
             try:
-                status = self._wait(process, submission)
+                status = self._wait(process, submission) if waits else process.wait()
             finally:
                 process.terminate()
                 inbox_entry.write(b"returned\n")
@@ -140,22 +142,24 @@ class _Call:
         return status
 
     def _wait(self, process: "subprocess.Popen[bytes]", submission: Submission) -> int:
-        """Wait for sbatch, and return its status.
+        """Wait for `sbatch --wait`, and return the status of its jobs.
 
-        Under `--wait`, a job that has given up may stay held, or be cancelled in the end. sbatch would then wait for
-        ever, or exit 0. So the status that the controller leaves comes first.
+        A job that has given up may stay held, or be cancelled in the end. sbatch would then wait for
+        ever, or exit 0. So the controller's status and the wrapper's records come first.
         """
         waiter = Thread(target=process.wait, daemon=True)  # With a timeout, `wait` would notice the exit late.
         waiter.start()
         waiter.join(_USUAL_DURATION)
-        if waiter.is_alive():
-            self._ensure_controller()
+        if not waiter.is_alive():
+            return process.returncode
+        self._ensure_controller()
         while True:
             has_exited = not waiter.is_alive()
+            failure = submission.last_failure() if has_exited else None  # The controller may be about to delete this.
             if status := submission.read("status"):
                 return int(status)
             if has_exited:
-                return process.returncode
+                return process.returncode or failure or 0
             waiter.join(_WAIT_INTERVAL)
 
     def _ensure_controller(self) -> None:
@@ -182,6 +186,15 @@ class _Call:
         return subprocess.Popen(
             ["sbatch", *arguments], executable=self._sbatch, env=environment, stdin=stdin, close_fds=False
         )
+
+    def _ask_for_enclosing_state(self) -> str | None:
+        """Return the state directory of the job that this runs in, if any. A new controller would die with that job."""
+        if job_id := self._environment.get("SLURM_JOB_ID"):
+            from mulligan.backends.slurm.commands import SlurmCommandError, run_command
+
+            with suppress(SlurmCommandError):
+                return state_directory_in(run_command("squeue", "--noheader", f"--jobs={job_id}", "--Format=Command:"))
+        return None
 
     def _ask_for_help(self) -> str:
         return subprocess.run([self._sbatch, "--help"], capture_output=True, text=True, errors="replace").stdout

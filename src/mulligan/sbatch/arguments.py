@@ -98,8 +98,7 @@ def last_value(name: str, letter: str, options: Sequence[str], header: bytes) ->
 
     A flag's value is blank. This is only for the few options that Slurm does not report, so it is not exact.
     """
-    lines = re.findall(r"(?m)^#SBATCH([^#\n]*)", os.fsdecode(header))
-    text = " ".join(["", *lines, *options])
+    text = _all_options(options, header)
     short = rf"|-{letter}\s*" if letter else ""
     values = re.findall(rf"""\s(?:--{name}(?:=|\s+(?!-)|(?=\s|$)){short})["']?([^\s"']*)""", text)
     return values[-1] if values else None
@@ -107,6 +106,15 @@ def last_value(name: str, letter: str, options: Sequence[str], header: bytes) ->
 
 def forbids_requeue(options: Sequence[str], header: bytes) -> bool:
     return last_value("no-r[a-z]*", "", options, header) is not None
+
+
+def asks_to_wait(options: Sequence[str], header: bytes) -> bool:
+    return re.search(rf"\s(--wait(?!\S)|-[{_SHORT_FLAGS}]*W)", _all_options(options, header)) is not None
+
+
+def _all_options(options: Sequence[str], header: bytes) -> str:
+    lines = re.findall(r"(?m)^#SBATCH([^#\n]*)", os.fsdecode(header))
+    return " ".join(["", *lines, *options])
 
 
 def _is_script(path: str) -> bool:

@@ -5,7 +5,7 @@ All are under `sbatch/` in the state directory, which only its owner can enter.
 controller.lock    held for as long as a controller watches the inbox
 bell               a wrapper appends to it when it has news, so that the controller need not list directories
 inbox/TOKEN        a submission whose jobs are in no run yet. It is empty until sbatch has returned
-TOKEN/             one submission. It is deleted when its jobs have succeeded or been cancelled
+TOKEN/             one submission. All but `status` is deleted when its jobs have succeeded or been cancelled
   request.json     the command line, and the names of the variables
   script           the user's script
   first/NAME       the wrapper, as it was given to sbatch. Each later submission has a folder of its own
@@ -119,6 +119,31 @@ class Submission:
                 os.unlink(self.path("status"))
             else:
                 self.write("status", str(status).encode())
+
+    def last_failure(self) -> int | None:
+        """Return the highest status of the jobs whose last run failed, or None if there are none.
+
+        sbatch takes a job that was cancelled between two attempts for a success, and misses a task that was forgotten.
+        """
+        last_runs = (run for run in self.recorded_runs() if "started" not in self.record(run[0], run[1] + 1))
+        records = (self.record(*run) for run in last_runs)
+        failures = (record for record in records if not record.keys().isdisjoint({"failed", "stopped", "gated"}))
+        return max((int(record.get("status", 0)) or 1 for record in failures), default=None)
+
+    def close(self) -> None:
+        """Delete the submission of jobs that are over. If one's last run failed, leave a status for `--wait`."""
+        from shutil import rmtree
+
+        status = self.last_failure()
+        if status is None:
+            self.delete()
+            return
+        self.set_status(status)
+        for entry in list(os.scandir(self.directory)):
+            if entry.is_dir(follow_symlinks=False):
+                rmtree(entry.path, ignore_errors=True)
+            elif entry.name != "status":
+                os.unlink(entry.path)
 
     def delete(self) -> None:
         """Delete the submission, and its entry in the inbox. A job of it that starts later runs as under sbatch."""

@@ -10,11 +10,13 @@ from collections.abc import Mapping
 from shlex import join, quote
 
 from mulligan.sbatch.arguments import header_of
-from mulligan.sbatch.submissions import TOKEN, Request, Submission
+from mulligan.sbatch.submissions import FIRST_CALL, TOKEN, Request, Submission
 
 MARKER = b"\n# Wrapped by `mulligan sbatch`.\n"
 # With -p, bash neither reads BASH_ENV nor takes in exported functions, and leaves those to the user's script.
 _INTERPRETER = b"#!/bin/bash -p\n"
+_PATH = re.compile(rf"/sbatch/(?P<call>{TOKEN}/[\w-]+)/")
+_WAIT_OPTION = re.compile(rb"(?m)^(#SBATCH[^#\n]*?[ \t])(?:--wait|-W)(?=\s|$)")
 
 
 def write_wrapper(
@@ -32,15 +34,23 @@ def write_wrapper(
     return submission.path(f"{call}/{request.name}")
 
 
-def wrapper_in(path: str) -> str | None:
-    """Return TOKEN/CALL if this text ends with the path of a wrapper."""
-    found = re.search(rf"/sbatch/({TOKEN}/[\w-]+)/[^/]*$", path)
-    return found[1] if found else None
+def wrapper_in(text: str) -> str | None:
+    """Return TOKEN/CALL if this text has the path of a wrapper. Slurm shows the script's arguments after that."""
+    found = _PATH.search(text)
+    return found["call"] if found else None
+
+
+def state_directory_in(command: str) -> str | None:
+    """Return the state directory of a job that has this `Command` in Slurm, if the job has a wrapper."""
+    found = _PATH.search(command)
+    return command[: found.start()] if found else None
 
 
 def _build(submission: Submission, call: str, request: Request, script: bytes, exports: Mapping[str, str]) -> bytes:
     header = header_of(script)
     first_line, _, comments = header.partition(b"\n")
+    if call != FIRST_CALL:  # The controller must not wait for the job, and no option can undo this one.
+        comments = _WAIT_OPTION.sub(rb"\1", comments)
     # The header is kept on one line, or sbatch would find its #PBS options twice.
     escaped_header = "".join(f"\\x{byte:02x}" for byte in header)
     values = {

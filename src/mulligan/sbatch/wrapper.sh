@@ -134,7 +134,7 @@ _mulligan_run() {
     _mulligan_become_script "$@" <&0 &
     _mulligan_child=$!
     while
-        [[ ! $_mulligan_received ]] || _mulligan_pass_on_signals
+        while [[ $_mulligan_received ]]; do _mulligan_pass_on_signals; done
         wait "$_mulligan_child" 2>/dev/null
         _mulligan_status=$?
         [[ $_mulligan_received ]]
@@ -158,7 +158,24 @@ _mulligan_is_over() {
         command -p sleep 0.2
     done
     echo "mulligan: no controller answered, so this job is held. If it stays so: mulligan resume --state ${_mulligan_directory%/*/*}" >&2
+    echo "mulligan: if the run has ended, as when a job was released by hand, use retry in place of resume." >&2
     return 1
+}
+
+# Wait while slurmctld is down. The job could not be held, and its end would be the first thing that Slurm heard.
+_mulligan_wait_for_slurm() {
+    local answer
+    while answer=$(_mulligan_control ping); [[ $answer == *"is DOWN"* && $answer != *"is UP"* ]]; do
+        command -p sleep 5
+    done
+}
+
+# Test whether the job has been cancelled. Its TERM may still be on the way, and a requeue would bring it back.
+_mulligan_was_cancelled() {
+    _mulligan_wait_for_slurm
+    _mulligan_shown=$(_mulligan_control show job "$_mulligan_id")
+    [[ $(_mulligan_ask_slurm JobState) == @(COMPLETING|CANCELLED) && $(_mulligan_ask_slurm Reason) != TimeLimit ]] &&
+        [[ ! $(_mulligan_ask_slurm PreemptTime) =~ ^[0-9]+$ ]]
 }
 
 # A job with a hard cap on its attempts restarts only when the controller has counted that.
@@ -197,6 +214,6 @@ if [[ $(_mulligan_ask_slurm Requeue) == 0 ]]; then
     _mulligan_record "${_mulligan_facts[@]}"
 elif _mulligan_record "${_mulligan_facts[@]}" failed; then
     _mulligan_ring
-    _mulligan_is_over || _mulligan_hold
+    _mulligan_is_over || _mulligan_was_cancelled || _mulligan_hold
 fi
 exit "$_mulligan_status"

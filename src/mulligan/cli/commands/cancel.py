@@ -8,6 +8,8 @@ from threading import Timer
 
 import click
 
+from mulligan.adoption.parked import cancel_parked
+from mulligan.backends.slurm.commands import SlurmCommandError
 from mulligan.cli import options, terminal
 from mulligan.cli.foreground import reconcile_run
 from mulligan.cli.lookup import choose_run, find_unfinished_run, open_ledger, require_nearby, select_jobs
@@ -49,11 +51,13 @@ def cancel(jobs: tuple[str, ...], run_name: str | None, state: str | None) -> No
         store = ledger.store_of(record)
         cancelled = _mark_as_cancelled(store, jobs)
         if not cancelled:
-            _say_nothing_to_cancel(store, jobs)
+            if not _cancel_parked(store, jobs):
+                _say_nothing_to_cancel(store, jobs)
             return
         were_live = {job.name for job in cancelled if job.state in LIVE}
         with _explaining_a_wait(f"Waiting for {terminal.join_names(sorted(were_live)) or 'the run'} to stop."):
             stopped_unrecorded = _wait_until_stopped(store)
+        _cancel_parked(store, jobs)
 
         ids = {job.id for job in cancelled}
         cancelled = [job for job in store.jobs() if job.id in ids and job.state is not JobState.SUCCEEDED]
@@ -76,6 +80,17 @@ def _mark_as_cancelled(store: RunStore, patterns: tuple[str, ...]) -> list[JobRe
         if patterns:
             return operations.cancel_jobs(store, select_jobs(store, patterns), plan)
         return operations.cancel_run(store, plan)
+
+
+def _cancel_parked(store: RunStore, patterns: tuple[str, ...]) -> bool:
+    """Take jobs from sbatch that have given up out of Slurm's queue, and return whether there were any."""
+    try:
+        names = cancel_parked(store, {job.name for job in select_jobs(store, patterns)} if patterns else None)
+    except SlurmCommandError as error:
+        raise InputError(f"Jobs that gave up may still be held, since Slurm failed: {error.last_line}") from None
+    if names:
+        terminal.show(f"Took {plural(len(names), 'failed job')} out of Slurm's queue: {terminal.join_names(names)}")
+    return bool(names)
 
 
 def _say_nothing_to_cancel(store: RunStore, patterns: tuple[str, ...]) -> None:

@@ -37,12 +37,27 @@ def test_a_job_that_has_just_failed_is_requeued_and_its_dependants_are_repaired(
 def test_a_job_is_left_once_a_dependant_has_acted_on_its_failure(project, slurm):
     job = plain(project, slurm, "job", "--wrap", f"echo start >> starts; {FAILS_ONCE}")
     cleanup = plain(project, slurm, "cleanup", f"--dependency=afterany:{job}", "--wrap", "true")
-    wait_until(lambda: "COMPLETED" in slurm("sacct", "-nXP", "-j", cleanup, "-o", "State"))
+    # A short job's end can reach accounting some seconds before its command line does.
+    wait_until(lambda: "COMPLETED|sbatch" in slurm("sacct", "-nXP", "-j", cleanup, "-o", "State,SubmitLine"))
     assert f"job {cleanup} has already acted" in project("adopt", job, expect=1).stdout
     assert project.lines("starts") == ["start"]
     wait_for_slurm(slurm, job, "FAILED")
     project("retry")
     assert project.lines("starts") == ["start", "start"]
+
+
+def test_a_dependant_is_put_back_if_slurm_cancelled_it_and_not_if_its_owner_did(project, slurm):
+    job = plain(project, slurm, "job", "--wrap", FAILS_ONCE)
+    killed, unwanted = (
+        plain(project, slurm, name, f"-dafterok:{job}", *options, "--wrap", f"echo {name} >> done")
+        for name, options in (("killed", ["--kill-on-invalid-dep=yes"]), ("unwanted", []))
+    )
+    wait_for_slurm(slurm, killed, "CANCELLED")
+    wait_until(lambda: "DependencyNeverSatisfied" in slurm.queue("%r"))
+    slurm.as_user("scancel", unwanted)
+    project("adopt", job, killed, unwanted, expect=None)
+    assert states(project) == {"job": {"succeeded"}, "killed": {"succeeded"}, "unwanted": {"cancelled"}}
+    assert project.lines("done") == ["killed"]
 
 
 def test_a_dependant_that_has_not_started_waits_again(project, slurm):

@@ -61,13 +61,13 @@ def test_a_script_sees_what_it_would_under_sbatch(project, slurm):
 def test_every_attempt_has_the_script_and_the_environment_of_its_submission(project, slurm):
     project.write("job.sh", f'#!/bin/sh\necho "old $SAMPLE $1" >> seen\n{FIRST} {{ {until("edited")}; exit 1; }}\n')
     project.env["SAMPLE"] = "a"
-    job = submit(project, "job.sh", "x")
+    job = submit(project, "job.sh", "data/x")  # Slurm shows an argument as part of the script's path.
     project.write("job.sh", "#!/bin/sh\necho new >> seen\n")
     project.env["SAMPLE"] = "b"
     plain = slurm.as_user("sbatch", "-p", "bigmem", f"-dafterok:{job}", "--wrap=echo after >> seen", cwd=project.path)
     project.write("edited")
     wait_until(lambda: "after" in project.lines("seen"))
-    assert project.lines("seen") == ["old a x", "old a x", "after"], plain
+    assert project.lines("seen") == ["old a data/x", "old a data/x", "after"], plain
     assert f"job.sh/{job} succeeded on attempt 2" in project("why", job).stdout
 
 
@@ -86,7 +86,7 @@ def test_memory_grows_as_it_was_asked_for_even_if_the_script_hides_the_kill(proj
 
 
 def test_a_job_that_outgrows_its_partition_moves_to_the_fallback(project, slurm):
-    slurm.add_partition("small", "Nodes=n4", "MaxMemPerNode=60", "PriorityTier=10")
+    slurm.add_partition("small", "Nodes=n4", "MaxMemPerNode=60", "MaxTime=60", "PriorityTier=10")
     project.write("job.sh", f"#!/bin/sh\n#MULLIGAN --fallback=bigmem\necho $SLURM_JOB_PARTITION >> seen\n{HOG}\n")
     submit(project, "-p", "small", "--mem=60", "-J", "job", "job.sh")
     wait_for_states(project, job="succeeded")
@@ -143,6 +143,35 @@ def test_wait_returns_the_status_of_the_last_attempt(project, slurm):
     assert not list(project.path.glob(".mulligan/sbatch/*/*"))
 
 
+def test_a_job_that_is_held_only_for_a_plain_dependant_is_cancelled_and_not_cleaned_away(project, slurm):
+    project.env["MULLIGAN_RETRIES"] = "0"
+    job = submit(project, "--hold", "--wrap", BROKEN)
+    plain = slurm.as_user("sbatch", "--parsable", "-p", "bigmem", f"-dafterok:{job}", "--wrap=true", cwd=project.path)
+    slurm.as_user("scontrol", "release", job)
+    project.wait_for_rest()
+    wait_until(lambda: state_in_slurm(slurm, job) == "PENDING")
+    assert "wait in Slurm" in project("clean", "--run", "sbatch", expect=2).stderr
+    assert "out of Slurm's queue" in project("cancel").stdout
+    assert (state_in_slurm(slurm, job), state_in_slurm(slurm, plain)) == ("CANCELLED", "PENDING")
+
+
+def test_wait_fails_for_a_job_that_is_cancelled_between_attempts(project, slurm):
+    project.env["MULLIGAN_DELAY"] = "10m"
+    waiter = project.start("sbatch", "-p", "bigmem", "-J", "job", "--wait", "--parsable", "--wrap", "exit 3")
+    job = waiter.stdout.readline().strip()
+    wait_until(lambda: "job requeued in held state" in slurm.queue("%r"))
+    slurm.as_user("scancel", job)
+    assert waiter.wait() == 3
+
+
+def test_a_job_that_is_submitted_by_a_job_has_the_same_controller(project, slurm):
+    project.write("elsewhere/child.sh", f"#!/bin/sh\n{FIRST} exit 1\n")
+    child = f"cd elsewhere; {sys.executable} -m mulligan sbatch -p bigmem -J child child.sh"
+    submit(project, "-J", "parent", "--wrap", child)
+    wait_for_states(project, parent="succeeded", child="succeeded")
+    assert not project.has("elsewhere/.mulligan")
+
+
 def test_a_job_that_gives_up_ends_as_under_sbatch_and_is_submitted_again_for_a_retry(project, new_slurm_lab):
     lab = new_slurm_lab("MinJobAge=2", "JobRequeue=0")
     project.env |= {"ARCHIVE_TOKEN": "hunter2-hunter2", "ARCHIVE_KEY_NAME": "hunter2-hunter2"}
@@ -192,13 +221,15 @@ def test_a_job_holds_itself_while_there_is_no_controller_and_cron_goes_on(projec
 def test_jobs_that_must_not_or_need_not_run_again(project, slurm):
     once = submit(project, "-J", "once", "--no-requeue", "--wrap", BROKEN)
     fine = submit(project, "-J", "fine", "--wrap", "true")
-    submit(project, "-J", "handler", f"--dependency=afternotok:{fine}", "--wrap", "touch handled")
+    handler = submit(project, "-J", "handler", f"--dependency=afternotok:{fine}", "--wrap", "touch handled")
+    submit(project, "-J", "report", f"--dependency=afterany:{handler}", "--wrap", "touch handled")
     submit(project, "-J", "child", f"--dependency=afterok:{once}", "--wrap", "touch handled")
     project.wait_for_rest()
     assert states(project) == {
         "once": {"failed"},
         "fine": {"succeeded"},
         "handler": {"succeeded"},
+        "report": {"blocked"},
         "child": {"blocked"},
     }
     assert (project.lines("starts"), project.has("handled")) == (["start"], False)
@@ -206,8 +237,9 @@ def test_jobs_that_must_not_or_need_not_run_again(project, slurm):
     assert "not needed" in project("why", "handler/*").stdout
 
     project.write("fixed")
+    slurm.as_user("scancel", handler)
     project("retry")
-    assert states(project)["child"] == {"succeeded"}
+    assert states(project)["child"] == states(project)["report"] == {"succeeded"}
 
 
 def test_siblings_learn_and_a_broken_array_is_held(project, slurm):
@@ -220,6 +252,13 @@ def test_siblings_learn_and_a_broken_array_is_held(project, slurm):
     assert len(project.lines("starts")) < 60
     assert states(project)["merge"] == {"blocked"}
     project.write("fixed")
+
+    held = {name for name, state in states(project).items() if state == {"held"}}
+    submit(project, "-J", "broken", "--wrap", BROKEN)  # Its success must not start the work that it may have redone.
+    project.wait_for_rest()
+    assert states(project)["broken"] == {"succeeded"}
+    assert held
+    assert held == {name for name, state in states(project).items() if state == {"held"}}
     project("retry")
     assert states(project)["merge"] == {"succeeded"}
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -22,10 +23,11 @@ from mulligan.backends.slurm.requeue.dependencies import (
     with_lost_terms,
 )
 from mulligan.backends.slurm.requeue.queue import QueuedJob
-from mulligan.backends.slurm.requeue.tasks import FollowedTask
+from mulligan.backends.slurm.requeue.tasks import FollowedTask, Task
 from mulligan.model.states import JobState
 
 _DEPENDENCY_OPTION = re.compile(r" (?:-d ?|--dep[a-z]*[= ])(\S+)")
+_CLOCK_SKEW = 5
 _MAX_REFUSALS = 3  # One may only mean that the job had just started.
 _SINGLETON = Term("singleton")
 _HOW_IT_STOPPED = {JobState.FAILED: "failed", JobState.CANCELLED: "was cancelled", JobState.HELD: "is held"}
@@ -55,6 +57,7 @@ class DependencyMemory:
         self._path = os.path.join(directory, "dependencies.json")
         self.by_id: dict[str, str] = {}
         self._refusals = Counter[str]()
+        self._recalled: set[tuple[str, int]] = set()  # Each is a task's name and its next run.
         with suppress(FileNotFoundError, msgspec.DecodeError), open(self._path, "rb") as file:
             self.by_id = msgspec.json.decode(file.read())
 
@@ -73,8 +76,15 @@ class DependencyMemory:
     def may_repair(self, job_id: str) -> bool:
         return self._refusals[job_id] < _MAX_REFUSALS
 
-    def recall_from_accounting(self, seconds: int) -> None:
-        """Add the dependencies on the command lines of recent jobs. One may have come and gone between two polls."""
+    def recall_dependants_of(self, tasks: Iterable[Task]) -> None:
+        """Ask accounting once about each run that Slurm has seen fail. A dependant may have come and gone unseen."""
+        exposed = {(task.name, task.run): task.first.since for task in tasks if task.is_exposed and task.has_started}
+        if new := exposed.keys() - self._recalled:
+            self._recall(int(time.time()) - min(exposed[run] for run in new) + _CLOCK_SKEW)
+            self._recalled |= new
+
+    def _recall(self, seconds: int) -> None:
+        """Add the dependencies on the command lines of recent jobs."""
         output = ""
         with suppress(SlurmCommandError):
             start = f"--starttime=now-{seconds}seconds"
@@ -232,13 +242,26 @@ class Dependants:
             found = []
             for term in current.terms:
                 target = _target_for(job_id, term, self._named)
-                obstacle = stopped(target, term.needs_success) or inherited.get(target)
+                obstacle = stopped(target, term.needs_success) or self._passed_on(inherited.get(target), term, target)
                 found.append(obstacle or (self._explain_failure(term, target) if term in current.failed else None))
             first = next(filter(None, found), None)
             if first and (all(found) or not current.needs_only_one):
                 obstacles[job_id] = first
                 inherited |= dict.fromkeys([job_id, job_id.partition("_")[0]], first)
         return obstacles
+
+    def _passed_on(self, obstacle: Obstacle | None, term: Term, target: str) -> Obstacle | None:
+        """Return what a job's obstacle means for a term on that job. One that waits for any end is still needed."""
+        if obstacle is None or obstacle.outlook is Outlook.BLOCKED or term.needs_success:
+            return obstacle
+        if target in self._killed:
+            return None
+        return Obstacle(Outlook.BLOCKED, f"it waits for job {target}, which Slurm will never start")
+
+    @cached_property
+    def _killed(self) -> set[str]:
+        """The ids of the jobs, tasks and arrays that Slurm has cancelled for their dependencies."""
+        return {name for job in self._queue.values() if job.was_killed for name in (job.report.id, job.report.job)}
 
     def _find_stopped_member(self, target: str, is_for_success: bool) -> Obstacle | None:
         """Return the obstacle that one of our jobs is to a term, by having given up or being held."""

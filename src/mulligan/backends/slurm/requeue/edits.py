@@ -1,5 +1,6 @@
 """Changing jobs in Slurm's queue. The changes of one poll are gathered, so that an array's tasks share one command."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from math import ceil
@@ -7,7 +8,7 @@ from math import ceil
 from mulligan.backends.slurm import classify
 from mulligan.backends.slurm.cluster import ClusterInfo
 from mulligan.backends.slurm.commands import SlurmCommandError, run_command
-from mulligan.backends.slurm.parsing import format_indices
+from mulligan.backends.slurm.parsing import format_indices, parse_indices
 from mulligan.backends.slurm.requeue.queue import JobDetails, QueuedJob
 from mulligan.backends.slurm.requeue.tasks import Request, Task
 from mulligan.backends.slurm.schema import SlurmSettings
@@ -41,12 +42,12 @@ class Edits:
         refusals = {}
         for job_id in self.requeue:
             if refusal := _try("scontrol", "requeuehold", job_id):
-                refusals[job_id] = refusal
+                refusals[job_id] = refusal.last_line
         if self.hold:
             _try("scontrol", "uhold", ",".join(self.hold))
         for (job, assignments), job_ids in self._updates.items():
             if refusal := _try("scontrol", "update", f"JobId={_specification(job, job_ids)}", *assignments):
-                refusals |= dict.fromkeys(job_ids, refusal)
+                refusals |= refusals_in(refusal, job_ids)
         if self.cancel:
             _try("scancel", *self.cancel)
         releases = [job.report for job in self.release if job.report.id not in refusals]
@@ -55,6 +56,15 @@ class Edits:
         if releases:
             _try("scontrol", "release", ",".join(report.id for report in releases))
         return refusals
+
+
+def refusals_in(error: SlurmCommandError, job_ids: Iterable[str]) -> dict[str, str]:
+    """Return the reason for each job that an update failed for. If an array's tasks differ, Slurm lists them all."""
+    lines = re.findall(r"(?m)^(\d+)_(\S+): (.*)$", str(error))
+    reasons = {f"{job}_{index}": reason for job, indices, reason in lines for index in parse_indices(indices)}
+    if not reasons:
+        return dict.fromkeys(job_ids, error.last_line)
+    return {job_id: reason for job_id, reason in reasons.items() if reason != "No error"}
 
 
 def size_of(task: Task, job: QueuedJob) -> Resources:
@@ -108,12 +118,12 @@ def _specification(job: str, job_ids: list[str]) -> str:
     return f"{job}_[{format_indices(int(job_id.partition('_')[2]) for job_id in job_ids)}]"
 
 
-def _try(*argv: str) -> str | None:
-    """Run a command, and return Slurm's reason if it refuses. An outage raises SlurmCommandError."""
+def _try(*argv: str) -> SlurmCommandError | None:
+    """Run a command, and return the error if Slurm refuses. An outage raises it instead."""
     try:
         run_command(*argv)
     except SlurmCommandError as error:
         if classify.is_submit_in_doubt(str(error)) or classify.is_not_set_up(str(error)):
             raise
-        return error.last_line
+        return error
     return None

@@ -79,8 +79,6 @@ def _report_end(poll: Poll, followed: FollowedTask, run: Run, accounting: Accoun
     task.is_exposed = run.is_seen_to_end and not evidence.succeeded
     task.has_spoilt_array |= task.is_exposed or "stopped" in run.record
     task.run += 1
-    if task.is_exposed and has_run:
-        poll.newly_exposed.append(task)
     poll.end(followed, evidence)
 
 

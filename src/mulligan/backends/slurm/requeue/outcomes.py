@@ -26,7 +26,7 @@ class Outcomes:
                 continue
             self._recorded[submission.token] = outcome
             if outcome == _DELETED:
-                submission.delete()
+                submission.close()
             else:
                 submission.set_status(outcome)
 

@@ -30,7 +30,6 @@ class Poll:
         self.updates: list[Update] = []
         self.expects_news = False  # Something has been asked of Slurm or of a wrapper, and will soon show.
         self.traceless: set[FollowedTask] = set()  # Slurm has forgotten these, and their attempts never started.
-        self.newly_exposed: list[Task] = []  # Slurm has seen these fail.
         self._state_directory = state_directory
         self._find_resubmitted([followed.task for followed in tasks if followed.task.resubmission])
         self.jobs = {followed: self._job_of(followed.task) for followed in tasks}

@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import suppress
+from functools import cache
 from zlib import crc32
 
 from msgspec import Struct
@@ -32,6 +33,7 @@ class QueuedJob(Struct, gc=False):
     is_held: bool
     may_requeue: bool
     is_plain_batch_job: bool
+    was_killed: bool  # Slurm cancelled it for a dependency that failed, as it does under `kill_invalid_depend`.
 
     @property
     def is_pending(self) -> bool:
@@ -47,18 +49,17 @@ class QueuedJob(Struct, gc=False):
         return not (self.is_pending or self.is_completing or self.report.is_final)
 
     @property
-    def was_killed(self) -> bool:
-        """Whether Slurm cancelled it for a dependency that failed, as it does under `kill_invalid_depend`."""
-        return self.report.state == "CANCELLED" and self.report.reason == NEVER_SATISFIED
-
-    @property
     def workdir(self) -> str:
         return self.report.paths.partition("|")[0]
 
     @property
-    def command(self) -> str:
-        """The path of its script, or a blank if that came through --wrap or standard input."""
-        return self.report.paths.partition("|")[2].replace("(null)", "")
+    def script(self) -> str:
+        """Its script's file name, or a blank if that came through --wrap or standard input.
+
+        Slurm joins the script's path and its arguments with spaces, so a name with a space in it is cut short.
+        """
+        command = self.report.paths.partition("|")[2].replace("(null)", "")
+        return os.path.basename(command.removeprefix(self.workdir).partition(" ")[0])
 
     @property
     def wrapper(self) -> str | None:
@@ -83,6 +84,7 @@ def _queued_job(report: SlurmReport, row: dict[str, str]) -> QueuedJob:
     min_memory = parse_bytes(row["MinMemory"]) or 0
     total_memory = parse_bytes(resources.get("mem", "")) or 0
     nodes = parse_number(resources.get("node", "")) or 1
+    was_stuck = report.state == "CANCELLED" and report.reason == NEVER_SATISFIED
     return QueuedJob(
         report=report,
         raw_id=row["JobID"],
@@ -94,7 +96,24 @@ def _queued_job(report: SlurmReport, row: dict[str, str]) -> QueuedJob:
         is_held=row["PriorityLong"] == "0",
         may_requeue=row["Requeue"] == "1",
         is_plain_batch_job=row["BatchFlag"] != "0" and not parse_number(row["HetJobID"]),
+        was_killed=was_stuck and _is_killed_when_stuck(report.job, report.paths),
     )
+
+
+@cache
+def _is_killed_when_stuck(job: str, _paths: str) -> bool:
+    """Return whether Slurm cancels a job whose dependency fails. If it does not, then a person did, for good.
+
+    The paths tell the job from a later one with the same id.
+    """
+    fields = next(iter(_ask_for_details(job).values()), {})
+    own_choice = fields.get("KillOInInvalidDependent")  # That is how scontrol spells it.
+    return own_choice.startswith("Yes") if own_choice else _site_kills_stuck_jobs()
+
+
+@cache
+def _site_kills_stuck_jobs() -> bool:
+    return "kill_invalid_depend" in run_command("scontrol", "show", "config")
 
 
 class JobDetails:

@@ -25,8 +25,6 @@ from mulligan.backends.slurm.requeue.tasks import FollowedTask, Journal, Task
 from mulligan.model.evidence import Cause, Evidence, Verdict
 from mulligan.model.states import FINAL, JobState
 
-_CLOCK_SKEW = 5
-
 
 def stop_attempts(poll: Poll) -> None:
     """Withdraw or cancel the attempts that the engine has asked to stop. This needs nothing from the ledger."""
@@ -46,9 +44,8 @@ class Reconciler:
     """A Reconciler works out what one poll should ask of Slurm, and then asks it."""
 
     def __init__(self, poll: Poll, memory: DependencyMemory) -> None:
-        if poll.newly_exposed and poll.cluster.has_accounting:
-            since = min(task.first.since for task in poll.newly_exposed)
-            memory.recall_from_accounting(int(time.time()) - since + _CLOCK_SKEW)
+        if poll.cluster.has_accounting:
+            memory.recall_dependants_of(followed.task for followed in poll.jobs)
         self._poll = poll
         self._edits = poll.edits
         self._memory = memory
@@ -76,7 +73,8 @@ class Reconciler:
                 self._poll.updates.append(Notice(text))
         for followed in self._releasing:
             refusal = refusals.get(followed.task.id)
-            if refusal and followed.task.has_started:
+            job = self._poll.jobs[followed]
+            if refusal and followed.task.has_started and job and job.is_held:
                 self._poll.refuse(followed, classify.refusal_verdict(refusal, self._poll.cluster.partitions))
             elif refusal:  # It has started meanwhile, or may not have what its siblings needed. It runs as it is.
                 followed.task.request = None
