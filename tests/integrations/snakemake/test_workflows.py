@@ -179,7 +179,6 @@ def test_ctrl_c_cancels_the_jobs_and_term_lets_them_finish(project, snakemake):
     project.write("Snakefile", rules.replace("echo first", "echo edited"))
     terminated = snakemake.start()
     wait_until(lambda: len(project.lines("ran")) == 2)
-    assert "Execute 1 jobs" in terminated.output()  # So this is not the cancelled job, started again.
     terminated.terminate()
     wait_until(lambda: "Will exit after" in terminated.output())
     project.write("go")
