@@ -119,7 +119,10 @@ def run_both(project, lines):
 def shown_jobs(slurm):
     """Return what scontrol shows of each job, by its id, without what cannot be the same for two jobs."""
     records = re.findall(r"(?ms)^JobId=(\d+) (.*?)(?=^JobId=|\Z)", slurm("scontrol", "show", "job"))
-    return {job: re.sub(rf"\b{job}(?=[._]|\n)", "ID", re.sub(NOT_COMPARED, "", text)).split() for job, text in records}
+    return {
+        job: re.sub(rf"(?<![=:])\b{job}(?=[._]|\n)", "ID", re.sub(NOT_COMPARED, "", text)).split()
+        for job, text in records
+    }
 
 
 def test_two_hundred_command_lines_make_the_same_jobs(project, slurm):
