@@ -104,7 +104,7 @@ def test_a_trace_reads_alike_in_either_of_nextflows_forms(project):
     """
     raw = f"""\
         process,cpus,memory,time,complete,realtime,peak_rss
-        QC:TRIM,2,{12 * G},14400000,1735689690000,90000,{3 * G // 2}
+        QC:TRIM,2.0,{12 * G},14400000,1735689690000,90000,{3 * G // 2}
         QC:TRIM,2,{12 * G},14400000,1735689660500,500,{G // 2}
     """
     for text in readable, raw:

@@ -108,9 +108,10 @@ def test_a_guess_is_never_silent(project, data, warning):
         ("t.csv", "id;n\na;1\nb\n", 3, "1 cell"),
         ("t.csv", "id\na\nb,c\nd\n", 3, "2 cells"),
         ("t.csv", "id,,n\na,x,1\n", 2, "no name"),
-        ("t.csv", "id,n\na,1\n\na,2\n", 4, '"a" is already on line 2'),
+        ("t.csv", "id,n\na,1\n\na,1\n", 4, '"a/1" is already on line 2'),
         ("t.csv", "id,n\n,1\n", 2, 'no "id"'),
-        ("t.csv", "id,n\na,1\nid,n\n", 3, "repeats the header"),
+        ("t.csv", "id,n\na,1\n,2\n,3\n", 3, 'no "id"'),
+        ("t.csv", "id,n\na,1\nn,id\n", 3, "repeats the header in another order"),
         ("t.csv", "id,PATH\na,1\n", 1, "programs rely on"),
         ("t.csv", "id,HTTP Proxy\na,1\n", 1, "programs rely on"),
         ("t.csv", "id,MULLIGAN_JOB\na,1\n", 1, "programs rely on"),
@@ -118,8 +119,8 @@ def test_a_guess_is_never_silent(project, data, warning):
         ("t.csv", 'id,n\na,"1\nb,2\n', 2, "never closed"),
         ("t.csv", 'id,n\na,"1"x\n', 2, "closing quote"),
         ("t.csv", "kg,net;id\n1,5;a\n", 1, "commas or by semicolons"),
-        ("t.txt", "NA12878\nNA12891\n", 1, "Add a header"),
-        ("t.txt", "data/left.fq\ndata/right.fq\n", 1, "Add a header"),
+        ("t.txt", "NA12878,1\nNA12891,2\n", 1, "Add a header"),
+        ("t.txt", "data/left.fq,a\ndata/right.fq,b\n", 1, "Add a header"),
         ("t.csv", "id\na\0\n", 2, "NUL"),
         ("t.csv", "id\ncafé\n".encode("cp1252"), 2, "Save the file as UTF-8"),
         ("t.csv", "id\nЖизнь\n".encode("cp1251"), 2, "encoding"),
@@ -143,8 +144,9 @@ def test_a_bad_table_is_refused_with_its_line(project, refusal, name, data, line
     assert words in message
 
 
-def test_a_list_without_a_header_does_not_lose_its_first_item(project, refusal):
-    project.write("t.txt", "alpha\nbeta\n")
+@pytest.mark.parametrize("text", ["sample\nbeta\n", "accession\nSRR1\nSRR2\n"])
+def test_a_header_is_not_taken_for_an_item(project, refusal, text):
+    project.write("t.txt", text)
     assert "first row must name" in refusal(project.plan, table="t.txt", command=("echo", "{item}"))
 
 

@@ -236,7 +236,12 @@ plan_source = _combine(
         type=click.Path(),
     ),
     click.option("--each", "table", metavar="TABLE", help="Run the command once for each row; {column} is its value."),
-    click.option("--key", metavar="COLUMN", help="The column that names the rows. Default: the first."),
+    click.option(
+        "--key", metavar="COLUMN", help="The columns that name the rows, like sample,lane. Default: the first."
+    ),
+    click.option(
+        "--only", metavar="GLOB", multiple=True, help="Run only these jobs, and what they need. May be repeated."
+    ),
     click.option("--allow-empty", is_flag=True, help="Succeed even if a table has no rows."),
     click.option("--name", metavar="NAME", help="The run's name. Put the date in it for recurring work."),
     click.option(

@@ -237,7 +237,7 @@ class Controller:
         if self._loaded.state is RunState.RUNNING and not (can_end and self._loaded.hooks.is_idle):
             return
         record = self._store.run()
-        has_ended = can_end and not self._awaits_rows(record)
+        has_ended = can_end and not (self._awaits_rows(record) or self._awaits_left_out_jobs(record))
         self._loaded.state = self._final_state(record) if has_ended else RunState.RUNNING
         if self._loaded.state is record.state:
             return
@@ -274,6 +274,11 @@ class Controller:
             return False
         held = (node.planned for node in self._run.graph.nodes if node.record.state is JobState.HELD)
         return any(job and job.absence and not job.absence.is_error for job in held)
+
+    def _awaits_left_out_jobs(self, record: RunRecord) -> bool:
+        """Return whether the run stays open since `--only` has done its part, so that it neither succeeds nor fails."""
+        may_wait = not (record.superseded or record.cancelled or self._loader.unreadable_edit)
+        return may_wait and self._run.graph.has_finished_selection
 
     def _reconcile_awaited_runs(self) -> None:
         """Record the ends of other runs' attempts that hold outputs of this one, if nobody else is there to do so."""
@@ -352,7 +357,8 @@ class Controller:
         if self._interrupts != self._interrupts_handled or self._backends.is_busy():
             return False
         if not self._interrupts and self._mode in _ATTENDED_MODES:
-            return self._loaded.state is not RunState.RUNNING and self._loaded.hooks.is_idle
+            is_over = self._loaded.state is not RunState.RUNNING or self._run.graph.has_finished_selection
+            return is_over and self._loaded.hooks.is_idle
         if not self._interrupts and self._mode is Mode.WATCH:
             return not self._run.live
         now = self._environment.now()

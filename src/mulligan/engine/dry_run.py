@@ -116,7 +116,7 @@ def dry_run(state: str, source: PlanSource, plan: Plan) -> DryRun:
     """Work out what `run` would do now, on a copy of the ledger. Raise InputError for whatever it would refuse."""
     has_files = any(job.spec.outputs or job.spec.staging or job.spec.sources or job.absence for job in plan.jobs)
     if not (has_files or Ledger.exists_in(state)):
-        return DryRun(plan, {job.name: _NOT_YET_RUN for job in plan.jobs})
+        return DryRun(plan, {job.name: _NOT_YET_RUN for job in plan.jobs if job.name not in plan.left_out})
     with Ledger.scratch_copy(state) as ledger, ledger.transaction():
         store = runs.rehearse_take_run(ledger, source, plan)
         plan = full_plan(store, plan)
@@ -126,6 +126,7 @@ def dry_run(state: str, source: PlanSource, plan: Plan) -> DryRun:
         reasons = _reasons_to_run(
             Graph(results.nodes, count_states(store), submits_ahead=False, tables=plan.table_sources)
         )
+    reasons = {name: reason for name, reason in reasons.items() if name not in plan.left_out}
     obstacles = {node.record.name: reason for node in results.nodes if (reason := _obstacle(node.record))}
     return DryRun(plan, reasons, obstacles, warnings)
 

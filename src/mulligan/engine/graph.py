@@ -6,7 +6,7 @@ many edges as rows.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 
 from msgspec import Struct
@@ -103,7 +103,12 @@ class Graph:
     """
 
     def __init__(
-        self, nodes: list[JobNode], counts: Counter[JobState], submits_ahead: bool, tables: Mapping[str, TableSource]
+        self,
+        nodes: list[JobNode],
+        counts: Counter[JobState],
+        submits_ahead: bool,
+        tables: Mapping[str, TableSource],
+        left_out: Collection[str] = (),
     ) -> None:
         """Connect the jobs. Nothing is ready until `propagate` has been called for them."""
         self.nodes = nodes
@@ -113,6 +118,7 @@ class Graph:
         self.was_blocked: list[JobNode] = []  # Those that the ledger had as blocked, whatever they are now.
         self.has_stale = False  # Some job has succeeded, but its dependants cannot use its result.
         self._submits_ahead = submits_ahead
+        self._left_out = left_out
         self._ready_count = 0
         self._dirty: dict[int, JobRecord] = {}
         self._newly_settled: list[JobNode] = []
@@ -135,6 +141,15 @@ class Graph:
             return False
         has_held = bool(self.counts[JobState.HELD] and self.nodes)
         return not self.counts[JobState.WAITING] or has_held or self.has_stale
+
+    @property
+    def has_finished_selection(self) -> bool:
+        """Whether the jobs that `--only` chose all have current results, and some that it left out have none."""
+        if not (self._left_out and self.is_finished):
+            return False
+        records = (node.record for node in self.nodes if node.planned)
+        undone = [record.name for record in records if record.state is not JobState.SUCCEEDED or record.stale]
+        return bool(undone) and all(name in self._left_out for name in undone)
 
     @cached_property
     def by_name(self) -> dict[str, JobNode]:
@@ -286,6 +301,8 @@ class Graph:
         if node.blocker:
             how = "failed" if node.blocker.state is JobState.FAILED else "was cancelled"
             self.set_state(node, JobState.BLOCKED, f'it depends on "{node.blocker.name}", which {how}')
+        elif node.record.name in self._left_out:
+            self.set_state(node, JobState.HELD, "--only chose other jobs")
         elif node.unmet:
             if self._submits_ahead:
                 self.submit_ahead_candidates.append(node)

@@ -110,7 +110,8 @@ class LiveRun:
             live_nodes[job_id] = JobNode(store.job_by_id(job_id), None)
             nodes.append(live_nodes[job_id])
         submits_ahead = any(pool.submit_ahead for pool in self.pools.values())
-        self.graph = Graph(nodes, count_states(store), submits_ahead, plan.table_sources if plan else {})
+        tables = plan.table_sources if plan else {}
+        self.graph = Graph(nodes, count_states(store), submits_ahead, tables, plan.left_out if plan else ())
 
         self.live: dict[str, JobNode] = {}  # By the key of the live attempt.
         self.live_by_pool = Counter[str]()

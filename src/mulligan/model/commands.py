@@ -114,6 +114,23 @@ def appended_files(text: str, variables: Mapping[str, str]) -> set[str]:
     return appended
 
 
+def error_files(text: str, variables: Mapping[str, str]) -> list[str]:
+    """Return the files that shell text empties and sends standard error to, as with `2> log` or `> log 2>&1`."""
+    tokens = ["", "", *_tokens(text, variables)] if ">" in text else []
+    files: list[str] = []
+    output = None  # Where the present command's standard output goes.
+    for descriptor, operator, target in zip(tokens, tokens[1:], tokens[2:], strict=False):
+        if (descriptor, operator, target) == ("2", ">&", "1"):
+            files += [output] if output else []
+        elif operator == "&>" or (operator == ">&" and not target.isdigit()) or (descriptor, operator) == ("2", ">"):
+            files.append(target)
+        elif operator in (">", ">|"):
+            output = target
+        elif operator and not operator.strip(_SEPARATORS):
+            output = None
+    return files
+
+
 def _tokens(text: str, variables: Mapping[str, str]) -> Iterator[str]:
     """Yield the operators of shell text, and its words without their quotes, as far as it can be read.
 

@@ -100,6 +100,7 @@ class JobSpec(Struct, frozen=True):
     staging: Staging = NO_STAGING
     keeps_outputs: bool = False  # The outputs are not set aside, since the job resumes them or updates them in place.
     sources: tuple[str, ...] = ()  # Files, directories and globs that it reads in place, written like `outputs`.
+    logs: tuple[str, ...] = ()  # Files that it logs to, which are diagnosed too. They are written like `outputs`.
     programs: tuple[str, ...] = ()  # The words of its command that may name a file that it runs, relative to `workdir`.
     reruns: bool = True  # The job runs again when it is stale.
 
@@ -163,8 +164,21 @@ class Rows(Struct, frozen=True):
     """The contents of a table."""
 
     columns: Mapping[str, str]  # Each variable, with its header as written.
-    key: int  # The position of the column that names the rows.
+    key: int  # The position of the first column that names the rows.
     values: Sequence[tuple[str, ...]]
+    more_keys: tuple[int, ...] = ()  # The positions of any others.
+    is_key_inferred: bool = False  # No `key` was given, so the key is the leading columns that tell the rows apart.
+    kept_names: Mapping[str, str] = {}  # By key, the shorter names that rows got before the key gained a column.
+
+    @property
+    def keys(self) -> tuple[int, ...]:
+        """The positions of all the columns that name the rows."""
+        return self.key, *self.more_keys
+
+
+def row_key(values: Sequence[str], keys: Sequence[int]) -> str:
+    """Return a row's key: its values at those positions, joined by slashes."""
+    return values[keys[0]] if len(keys) == 1 else "/".join(values[position] for position in keys)
 
 
 class TableSource(Struct, frozen=True):
@@ -197,6 +211,8 @@ class Plan(Struct, frozen=True):
     pools: Mapping[str, Pool]
     jobs: Sequence[Job]  # In the order written.
     tables: frozenset[str] = frozenset()  # The names of the tables, including those without rows.
+    gathered: frozenset[str] = frozenset()  # The tables whose rows other jobs depend on in groups.
+    left_out: frozenset[str] = frozenset()  # The jobs that `--only` keeps from running.
     params: Mapping[str, str] = {}  # In the order of their names, with the defaults applied.
     notify: Hook | None = None
     warnings: tuple[str, ...] = ()
@@ -235,6 +251,7 @@ class PlanSource(Struct, frozen=True, omit_defaults=True):
     learn: bool = True
     bundle: bool = False
     allow_empty: bool = False
+    only: tuple[str, ...] = ()  # Jobs, tables or globs. If there are any, only those and what they need may run.
     # Each of dsub's flags with one value, as typed, for `spec.dsub` to read. The value of `tasks` is its range.
     dsub: tuple[tuple[str, str], ...] = ()
     accepts_jobs: bool = False  # Jobs will be added to the live run, so the source need have none of its own.

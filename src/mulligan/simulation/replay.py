@@ -202,7 +202,7 @@ def _task_from_trace(traced: _TracedTask, peak_at: float) -> Task:
     # Shared pages are counted once for each process, so a task that completed can seem to have gone over.
     peak = min(_parse_bytes(row["peak_rss"]), given.memory or inf)
     if not request.cpus:
-        cpu_percent = float(row.get("%cpu", "0").rstrip("% ").replace(",", "."))
+        cpu_percent = _parse_number(row.get("%cpu", "0").rstrip("% "))
         request = request.with_amount("cpus", max(1, round(cpu_percent / _PERCENT)))
     process = row.get("process") or row.get("name", "").partition(" (")[0]
     released = _start_time(row, duration)
@@ -236,9 +236,16 @@ def _start_time(row: _Row, duration: float) -> float:
 
 def _parse_request(row: _Row) -> Resources:
     memory = ceil(_parse_bytes(row.get("memory", "0")) / MIB) * MIB
-    cpus = int(row.get("cpus", "0"))
+    cpus = ceil(_parse_number(row.get("cpus", "0")))
     time = _parse_seconds(row.get("time", "0"))
     return Resources(cpus or None, memory or None, time or None)
+
+
+def _parse_number(text: str) -> float:
+    """Read a number, which a spreadsheet or pandas may have saved as `2.0` or `2,0`."""
+    if not re.fullmatch(r"[0-9]{1,15}(?:[.,][0-9]*)?", text):
+        raise ValueError(f'"{text}" is not a number, such as 2 or 97.5.')
+    return float(text.replace(",", "."))
 
 
 def _parse_bytes(text: str) -> int:

@@ -4,18 +4,21 @@ A placeholder is a job that never runs, and only keeps the place of rows that ar
 a table that is empty, or that a parent has yet to write, would start at once.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mulligan.model.commands import fill, placeholders
 from mulligan.model.errors import InputError, input_error
 from mulligan.model.jobs import Absence, Job, JobSpec, TableSource
 from mulligan.model.text import did_you_mean, quoted
 from mulligan.spec import limits
+from mulligan.spec.gathering import RowGroups
 from mulligan.spec.job_keys import JobSettings
 from mulligan.spec.nodes import YamlNode
+from mulligan.spec.tables.table import Table
 
 _MAX_SHOWN_IN_A_CYCLE = 8
 
@@ -36,6 +39,8 @@ class DependencyGraph:
     def __init__(self, file: str | None) -> None:
         self.jobs: dict[str, Job] = {}
         self.tables: dict[str, list[str]] = {}  # The names of each table's jobs.
+        self.gathered: set[str] = set()  # The tables whose rows are depended on in groups.
+        self._groups: dict[str, RowGroups] = {}
         self._file = file
         self._lines: dict[str, _Lines] = {}  # By the name of the item under `jobs:`.
         self._edges = 0
@@ -44,17 +49,29 @@ class DependencyGraph:
         self._record_lines(node, settings)
         self._add(job, node)
 
-    def add_table(self, node: YamlNode, settings: JobSettings, jobs: Iterable[Job]) -> None:
+    def add_table(self, node: YamlNode, settings: JobSettings, jobs: Sequence[Job], table: Table | None) -> None:
+        """Add a table's jobs, or its placeholder if `table` is None."""
         self._record_lines(node, settings)
         self._check_room_for(node.key, node)
         names = self.tables[node.key] = []
         for job in jobs:
             self._add(job, node)
             names.append(job.name)
+        if table:
+            self._groups[node.key] = RowGroups(node.key, table, jobs)
+
+    def rows_named(self, name: str) -> list[str]:
+        """Return the rows that a name such as `align/liver` stands for, unless it is plainly one job's or table's."""
+        job = self.jobs.get(name)
+        if job:  # It may have kept this name from before others with the same first column were added.
+            groups = self._groups.get(job.spec.name)
+            return groups.find(name) if groups and groups.has_compound_key else []
+        tables = (name[:end] for end, character in enumerate(name) if character == "/" and name not in self.tables)
+        return next((self._groups[table].find(name) for table in tables if table in self._groups), [])
 
     def check(self, table_sources: Mapping[str, TableSource]) -> None:
         """Refuse a cycle or an unknown dependency. A row that its table may yet get is given a placeholder."""
-        waiting = [job for job in self.jobs.values() if job.needs or job.after_any]
+        waiting = [self._with_groups_written_out(job) for job in self.jobs.values() if job.needs or job.after_any]
         for job in waiting:
             for name in chain(job.needs, job.after_any):
                 if name not in self.jobs and name not in self.tables:
@@ -63,6 +80,24 @@ class DependencyGraph:
         for job in waiting:
             if job.name not in checked:
                 self._refuse_cycles_from(job.name, checked)
+
+    def _with_groups_written_out(self, job: Job) -> Job:
+        """Replace each of a job's dependencies that stands for a group of rows with those rows, and return the job."""
+        groups = {name: rows for name in job.needs + job.after_any if (rows := self.rows_named(name))}
+        if not groups:
+            return job
+        for name, rows in groups.items():
+            self._edges += len(rows) - 1
+            if self._edges > limits.DEPENDENCIES:
+                raise self._error_at(job, name, _too_many_dependencies())
+            if rows != [name]:
+                self.gathered.add(self.jobs[rows[0]].spec.name)
+
+        def written_out(names: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(dict.fromkeys(row for name in names for row in groups.get(name, [name])))
+
+        self.jobs[job.name] = replace(job, needs=written_out(job.needs), after_any=written_out(job.after_any))
+        return self.jobs[job.name]
 
     def _record_lines(self, node: YamlNode, settings: JobSettings) -> None:
         written = settings.written
@@ -84,7 +119,7 @@ class DependencyGraph:
         elif len(self.jobs) >= limits.JOBS:
             problem = f"this passes the limit of {limits.JOBS:,} jobs. Split the run."
         elif self._edges > limits.DEPENDENCIES:
-            problem = f"this passes the limit of {limits.DEPENDENCIES:,} dependencies. Name whole tables, not rows."
+            problem = _too_many_dependencies()
         else:
             return
         raise input_error(problem, self._file, node.line)
@@ -180,6 +215,10 @@ def placeholder_for_table(spec: JobSpec, settings: JobSettings, parents: tuple[s
     needs = tuple(parent for parent in parents if parent not in after_any)
     blank = JobSpec(spec.name, (), spec.ladder, columns=("item",), learn=frozenset())
     return Job(f"{spec.name}/", blank, values=("",), needs=needs, after_any=after_any, absence=absence)
+
+
+def _too_many_dependencies() -> str:
+    return f"this passes the limit of {limits.DEPENDENCIES:,} dependencies. Name whole tables, not rows."
 
 
 def _is_row_of(name: str, table: str) -> bool:

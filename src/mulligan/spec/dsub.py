@@ -87,7 +87,7 @@ def _read_files(source: PlanSource, flag: str) -> dict[str, str]:
         is_recursive = kind != flag
         for text in source.dsub_values(kind):
             named = re.fullmatch(r"(?s)([^/:=]*)=(.*)", text)
-            name, url = named.groups() if named else ("", text)
+            name, url = map(str.strip, named.groups() if named else ("", text))
             if url.endswith("/") and not is_recursive:
                 raise input_error(f"--{flag} {quoted(redact_url(url))} is a directory. Use --{flag}-recursive, or a *.")
             if url and is_recursive:
@@ -189,7 +189,7 @@ def read_tasks(node: YamlNode, spec: JobSpec, pools: Pools, folder: Folder) -> t
         outputs=spec.staging.outputs + _transfers(columns, "--output"),
     )
     spec = replace(spec, staging=staging, settings=_with_labels(spec.settings, columns, pools, file))
-    return spec, Table(file, {name: name for name in names}, 0, values, lines)
+    return spec, Table(file, {name: name for name in names}, (0,), values, lines)
 
 
 def _read_rows(text: str, file: str) -> Iterator[Row]:

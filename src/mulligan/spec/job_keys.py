@@ -71,6 +71,7 @@ class JobSettings(Struct, frozen=True):
     resources: Sizes = Sizes()
     each: YamlNode | None = None
     key: YamlNode | None = None
+    group_by: YamlNode | None = None
     tasks: YamlNode | None = None
     inputs: YamlNode | None = None
     needs: tuple[str, ...] = ()
@@ -134,7 +135,7 @@ class JobSettingsReader:
         spec_changes: dict[str, Any] = {}
         changes: dict[str, Any] = {}
         for name, node in own.items():
-            written[name] = merged(written.get(name), node)
+            written[name] = node if name == "each" else merged(written.get(name), node)  # Grids are not merged.
             key = JOB_KEYS.get(name)
             if key is None:
                 others = spec_changes.get("settings", self.inherited.spec.settings)
@@ -313,6 +314,8 @@ _SIZES_SCHEMA = mapping_schema(
     }
 )
 
+_TABLE_SCHEMA = one_or_list(any_of(TEXT, named_values_schema(TEXT)))
+
 JOB_KEYS = {
     "run": JobKey(
         "The command: a string, which `bash -e -o pipefail` runs, or a list of arguments, which runs without a shell.",
@@ -330,11 +333,18 @@ JOB_KEYS = {
         replaces="run",
     ),
     "each": JobKey(
-        "Makes one job for each row of a [table](tables.md): a file, a list, a range or a glob.",
+        "Makes one job for each row of a [table](tables.md): a file, a list, a range, a glob or a grid.",
         _keep_node,
-        one_or_list(any_of(TEXT, named_values_schema(TEXT))),
+        any_of(_TABLE_SCHEMA, named_values_schema(_TABLE_SCHEMA)),
     ),
-    "key": JobKey("The column that names the rows. Each job is called `NAME/KEY`.", _keep_node, TEXT),
+    "key": JobKey(
+        "The column, or list of columns, that names the rows. Each job is called `NAME/KEY`.", _keep_node, TEXT_OR_LIST
+    ),
+    "group_by": JobKey(
+        "Makes one job for each [group of rows](tables.md#gathering-by-a-column) that agree in these columns.",
+        _keep_node,
+        TEXT_OR_LIST,
+    ),
     "tasks": JobKey(
         "A [dsub tasks file](../guide/dsub.md), or `[FILE, M-N]`, in place of `each`.", _keep_node, TEXT_OR_LIST
     ),
@@ -407,6 +417,12 @@ JOB_KEYS = {
         "Files, directories or globs that the job reads in place. "
         "A change to one makes the job [stale](results.md#stale-jobs).",
         _alone(_read_sources),
+        TEXT_OR_LIST,
+        role=TextRole.PATH,
+    ),
+    "logs": JobKey(
+        "[Files that the job logs to](#log-files), which are diagnosed with its own output.",
+        _alone(_read_distinct_texts),
         TEXT_OR_LIST,
         role=TextRole.PATH,
     ),

@@ -26,7 +26,7 @@ from mulligan.spec.retries import apply_retry_flags
 from mulligan.spec.tables.table import Table, column_spellings
 from mulligan.spec.transfers import StagingCheck, Writers, check_checkpoints, read_staging, with_bundle
 
-_TABLE_KEYS = ("each", "tasks", "key")
+_TABLE_KEYS = ("each", "tasks", "key", "group_by")
 _NOT_IN_A_NAME = re.compile("[\0\ud800-\udfff]")  # The ledger and the environment cannot hold these.
 # The keys that work only where something watches the attempt, each with what the backend would have to do.
 _WATCHED_KEYS = {"stall": "see a live log", "warning": "send a warning"}
@@ -222,7 +222,7 @@ def _row_jobs(node: YamlNode, spec: JobSpec, settings: JobSettings, flags: Resou
     after_any = _RowDependencies(settings.after_any)
     uses_row = fixed_size is None or needs.uses_row or after_any.uses_row
     for line, values in zip(table.lines, table.rows, strict=True):
-        name = public_name(f"{spec.name}/{values[table.key]}")
+        name = public_name(f"{spec.name}/{table.name_of(values)}")
         row = spec.variables(values) if uses_row else {}
         size = fixed_size or sizes.for_row(name, row, line)
         yield Job(name, spec, size, values, needs.for_row(row), after_any.for_row(row))

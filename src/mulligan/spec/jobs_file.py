@@ -124,7 +124,7 @@ def read_source(source: PlanSource, warnings: list[str]) -> JobsFile:
             return JobsFile(folder, sbatch.as_jobs_file(source.file, text), params.resolve(None, source.params))
         path = os.path.abspath(os.path.join(source.directory, source.file))
         folder = Folder(os.path.dirname(path), os.path.dirname(source.file))
-        keys = _keys_of_file(source.file, text, source.accepts_jobs)
+        keys = _keys_of_file(source.file, text, source.accepts_jobs, warnings)
     declared = None
     if source.file is not None or source.document is not None:
         declared = params.read_declared(keys["params"]) if "params" in keys else {}
@@ -181,11 +181,11 @@ def _read_text(file: str, folder: Folder) -> str:
         raise input_error(f"the jobs file {error}{hint}") from None
 
 
-def _keys_of_file(file: str, text: str, may_be_empty: bool) -> dict[str, YamlNode]:
+def _keys_of_file(file: str, text: str, may_be_empty: bool, warnings: list[str]) -> dict[str, YamlNode]:
     """Parse a jobs file, and return its top-level keys. The run is named after the file, unless it has a `name`."""
     from mulligan.spec.yaml_parser import parse_document  # A single command starts faster without PyYAML.
 
-    root = parse_document(text, file)
+    root = parse_document(text, file, warnings)
     if isinstance(root.value, str):
         problem = f"this is not a jobs file, which looks like `{_SMALLEST_FILE}`."
         raise root.error(f"{problem} To run a command, put -- first.")
@@ -248,7 +248,9 @@ def _table_keys(source: PlanSource) -> dict[str, Any]:
         return {}  # The script's own `--array` gives the rows.
     if tasks := dsub.tasks_keys(source):
         return tasks
-    return {"each": source.table} if source.key is None else {"each": source.table, "key": source.key}
+    if source.key is None:
+        return {"each": source.table}
+    return {"each": source.table, "key": source.key.split(",") if "," in source.key else source.key}
 
 
 def json_schema(backends: Mapping[str, BackendCapabilities]) -> dict[str, Any]:

@@ -1,24 +1,25 @@
 """Putting all the jobs of a source together, as a plan."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import islice
 
 from msgspec.structs import replace
 
 from mulligan.model.commands import placeholders
 from mulligan.model.errors import InputError
-from mulligan.model.jobs import Absence, Hook, Job, JobSpec, Plan, PlanSource, Rows, Script, TableSource
+from mulligan.model.jobs import Absence, Hook, JobSpec, Plan, PlanSource, Rows, Script, TableSource
 from mulligan.model.pools import BackendCapabilities
 from mulligan.model.text import mask, printable, quoted
 from mulligan.spec import dsub, limits, params
 from mulligan.spec.dependencies import DependencyGraph, placeholder_for_table, table_parents
+from mulligan.spec.each import EachReader, rows_of, table_of
 from mulligan.spec.job_keys import JobSettings, TextRole, read_hook
 from mulligan.spec.job_reader import JobBuilder, JobReader
 from mulligan.spec.jobs_file import JobsFile, read_source
 from mulligan.spec.lint import JobText, ReferenceChecker, command_texts, expected_columns
 from mulligan.spec.nodes import YamlNode
 from mulligan.spec.pools import Pools
-from mulligan.spec.tables import read_table, table_source
+from mulligan.spec.selection import left_out
 from mulligan.spec.tables.table import Table, variable_name
 from mulligan.spec.transfers import Writers
 
@@ -76,6 +77,8 @@ class _Planner:
             pools=self._pools.by_name,
             jobs=list(self._graph.jobs.values()),
             tables=frozenset(self._graph.tables),
+            gathered=frozenset(self._graph.gathered),
+            left_out=left_out(self._source.only, self._graph, self._table_sources),
             params=self._params,
             notify=notify,
             warnings=_first_distinct(self._warnings),
@@ -113,19 +116,17 @@ class _Planner:
         """Add the jobs of one item under `jobs:`."""
         settings = self._builder.settings_reader.read(node)
         spec = self._builder.build_spec(node, settings, self._warnings)
-        table_node = params.filled_table(settings.tasks or settings.each, self._params)
-        if table_node:
-            self._graph.add_table(node, settings, self._rows_or_placeholder(node, spec, settings, table_node))
-        elif settings.key and "key" in node.mapping():
-            raise settings.key.error('"key" names a column, but there is no table. Add "each", or remove "key".')
-        else:
-            [job] = self._builder.build_jobs(node, spec, settings, None, self._warnings, self._writers)
-            self._graph.add_job(node, settings, job)
+        if table_node := settings.tasks or settings.each:
+            self._add_table(node, spec, settings, table_node)
+            return
+        for name, column in ("key", settings.key), ("group_by", settings.group_by):
+            if column and name in node.mapping():
+                raise column.error(f'"{name}" names a column, but there is no table. Add "each", or remove "{name}".')
+        [job] = self._builder.build_jobs(node, spec, settings, None, self._warnings, self._writers)
+        self._graph.add_job(node, settings, job)
 
-    def _rows_or_placeholder(
-        self, node: YamlNode, spec: JobSpec, settings: JobSettings, table_node: YamlNode
-    ) -> list[Job]:
-        """Return a table's jobs, or a placeholder if it is empty, or is unreadable but may yet be written."""
+    def _add_table(self, node: YamlNode, spec: JobSpec, settings: JobSettings, table_node: YamlNode) -> None:
+        """Add a table's jobs, or a placeholder if it is empty, or is unreadable but may yet be written."""
         name = node.key
         for_all_rows = replace(
             settings,
@@ -133,47 +134,49 @@ class _Planner:
             after_any=params.with_fixed_names_filled(settings.after_any, self._params),
         )
         parents = table_parents(name, for_all_rows, self._jobs_file.jobs)
-        if settings.tasks:
-            source = dsub.tasks_source(table_node, self._folder)
-        else:
-            source = table_source(table_node, self._folder)
+        if settings.group_by:
+            self._graph.gathered.update(parents)
+        each = None if settings.tasks else EachReader(table_node, settings, self._params, self._folder)
+        table_node = each.main_axis if each else params.filled_table(table_node, self._params) or table_node
+        source = each.source if each else dsub.tasks_source(table_node, self._folder)
         if source:
             self._table_sources[name] = replace(source, parents=parents)
         may_be_empty = settings.allow_empty or self._source.allow_empty
-        absence = Absence(name, mask(_describe_empty_table(table_node), self._params), is_allowed=may_be_empty)
+        absence = Absence(name, _describe_empty_table(table_node), is_allowed=may_be_empty)
         try:
-            # One more than the limit is enough for the graph to refuse them.
-            jobs = list(islice(self._rows(node, spec, settings, table_node), limits.JOBS + 1))
+            row_spec, table = self._read_table(spec, settings, table_node, each)
+            rows = self._builder.build_jobs(node, row_spec, settings, table, self._warnings, self._writers)
+            jobs = list(islice(rows, limits.JOBS + 1))  # One more than the limit is enough for the graph to refuse.
         except InputError as error:
             if not (source and parents):
                 raise
             jobs = []
-            absence = Absence(name, mask(str(error), self._params), is_error=True)
-        return jobs or [placeholder_for_table(spec, for_all_rows, parents, absence)]
+            absence = Absence(name, str(error), is_error=True)
+        if jobs:
+            self._graph.add_table(node, settings, jobs, table)
+        else:
+            self._graph.add_table(node, settings, [placeholder_for_table(spec, for_all_rows, parents, absence)], None)
 
-    def _rows(self, node: YamlNode, spec: JobSpec, settings: JobSettings, table_node: YamlNode) -> Iterator[Job]:
-        """Read a table, record its rows if it has a source, and return its jobs."""
-        name = node.key
-        table = self._given_table(name, table_node)
-        if settings.tasks:
-            if settings.each or settings.key:
-                raise table_node.error('"tasks" has its own rows, which are numbered. Remove "each" and "key".')
+    def _read_table(
+        self, spec: JobSpec, settings: JobSettings, table_node: YamlNode, each: EachReader | None
+    ) -> tuple[JobSpec, Table]:
+        """Read a table, and record its source's rows if it has one. Without `each`, it is a tasks file."""
+        name = spec.name
+        given = self._given_rows.get(name) if name in self._table_sources else None
+        main = table_of(given, table_node) if given else None
+        if each:
+            main = main or each.read_main_axis(self._expected_columns(settings), self._warnings)
+        elif settings.each or settings.key or settings.group_by:
+            raise table_node.error('"tasks" has its own rows, which are numbered. Remove "each", "key" and "group_by".')
+        else:
             # Even if the rows are given, the file's header says which columns are inputs and outputs.
             spec, tasks = dsub.read_tasks(table_node, spec, self._pools, self._folder)
-            table = table or tasks
-        elif table is None:
-            table = read_table(table_node, settings.key, self._expected_columns(settings), self._folder, self._warnings)
+            main = main or tasks
+        table = each.complete(main, self._warnings) if each else main
         params.refuse_clashes(table, table_node, self._params)
         if name in self._table_sources:
-            rows = Rows(table.columns, table.key, table.rows)
-            self._table_sources[name] = replace(self._table_sources[name], rows=rows)
-        return self._builder.build_jobs(node, spec, settings, table, self._warnings, self._writers)
-
-    def _given_table(self, name: str, table_node: YamlNode) -> Table | None:
-        rows = self._given_rows.get(name)
-        if rows is None or name not in self._table_sources:
-            return None
-        return Table(table_node.file, rows.columns, rows.key, rows.values, [table_node.line] * len(rows.values))
+            self._table_sources[name] = replace(self._table_sources[name], rows=rows_of(main))
+        return spec, table
 
     def _expected_columns(self, settings: JobSettings) -> frozenset[str]:
         """Return the columns that the job's keys and its script seem to use, which help to find the table's header."""

@@ -57,6 +57,8 @@ def is_script(file: str, text: str) -> bool:
     """Return True if a file that was given as the jobs file is really an sbatch script."""
     if file.endswith((".sbatch", ".slurm")):
         return True
+    if re.match(_HEADER, text) and not file.endswith((".yaml", ".yml")):
+        return True
     return text.startswith("#!") and re.search(r"(?m)^#SBATCH\b", text) is not None
 
 
@@ -81,7 +83,8 @@ def has_array(text: str) -> bool:
 def as_jobs_file(file: str, text: str) -> dict[str, YamlNode]:
     """Return the top-level keys of a jobs file that runs this script on Slurm, with sbatch's defaults."""
     if not text.startswith("#!"):
-        raise input_error("an sbatch script must start with a line such as #!/bin/bash.", file, 1)
+        advice = " Move that line to the very top." if re.search(r"(?m)^[ \t]*#!", text) else ""
+        raise input_error(f"an sbatch script must start with a first line such as #!/bin/bash.{advice}", file, 1)
     if re.search(r"(?m)^#PBS\b", text) and not re.match(_HEADER, text):
         raise input_error("mulligan cannot read #PBS lines. Write them as #SBATCH lines.", file, 1)
     settings = read_directives(file, text)
@@ -95,7 +98,7 @@ def as_jobs_file(file: str, text: str) -> dict[str, YamlNode]:
 
 def read_directives(file: str, text: str) -> ScriptSettings:
     """Turn a script's `#SBATCH` lines into job keys. Each node has the line of the option that it came from."""
-    options = {node.key: node for node in options_in_script(file, text) if node.key not in _IGNORED}
+    options = _final_options(options_in_script(file, text))
     job: dict[str, Any] = {"workdir": options.pop("chdir", None)}
     max_running = None
     if array_node := options.pop("array", None):
@@ -113,6 +116,18 @@ def read_directives(file: str, text: str) -> ScriptSettings:
         raise options["clusters"].error(advice)
     job["slurm"] = {**slurm, "options": options}
     return ScriptSettings(_node_in(file, job, "").mapping(), max_running)
+
+
+def _final_options(written: Iterator[YamlNode]) -> dict[str, YamlNode]:
+    """Return the options by name. As in sbatch, the last of a repeated option wins, but `--mail-type` adds up."""
+    options: dict[str, YamlNode] = {}
+    for node in written:
+        if node.key == "mail-type" and node.key in options:
+            kinds = dict.fromkeys(f"{options[node.key].text()},{node.text()}".upper().split(","))
+            options[node.key] = node.with_value(",".join(kind for kind in kinds if kind != "NONE") or "NONE")
+        elif node.key not in _IGNORED:
+            options[node.key] = node
+    return options
 
 
 def options_in_script(file: str, text: str) -> Iterator[YamlNode]:

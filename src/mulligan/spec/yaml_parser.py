@@ -7,14 +7,15 @@ memory of PyYAML's own tree.
 import re
 import sys
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import yaml
 from msgspec import Struct
 
-from mulligan.model.errors import InputError, input_error
+from mulligan.model.errors import InputError, input_error, input_warning
 from mulligan.model.text import did_you_mean, quoted
-from mulligan.spec import limits
+from mulligan.spec import limits, yaml_slips
 from mulligan.spec.files import line_at
 from mulligan.spec.nodes import NodeValue, YamlNode
 
@@ -27,8 +28,8 @@ _QUOTE_IT = "put the whole value in quotes, or write it under `|`"
 _JSON_ONLY = r"\\\\|\\u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})|([\x7f-\x9f\u2028\u2029])"
 
 
-def parse_document(text: str, file: str) -> YamlNode:
-    """Return the root of the one YAML or JSON document in the text."""
+def parse_document(text: str, file: str, warnings: list[str]) -> YamlNode:
+    """Return the root of the one YAML or JSON document in the text, and warn of commands that it cuts or joins."""
     if text.lstrip().startswith("//"):
         raise input_error(_NOT_A_COMMENT, file, line_at(text, text.index("//")))
     is_json = re.match(r'\s*\{\s*"', text)
@@ -36,7 +37,7 @@ def parse_document(text: str, file: str) -> YamlNode:
         text = re.sub(_JSON_ONLY, _as_yaml_escape, text).strip("\t")
     try:
         loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)(text)
-        return _TreeBuilder(iter(loader.get_event, None), file).build()
+        return _TreeBuilder(iter(loader.get_event, None), text, file, warnings).build()
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, file) from None
     except yaml.reader.ReaderError as error:
@@ -66,8 +67,10 @@ class _TreeBuilder:
     that is too large to walk.
     """
 
-    def __init__(self, events: Iterator[Any], file: str) -> None:
+    def __init__(self, events: Iterator[Any], text: str, file: str, warnings: list[str]) -> None:
         self._events = events
+        self._text = text
+        self._warnings = warnings
         self._file = file
         self._anchors: dict[str, _Anchor] = {}
         self._values = 0
@@ -102,6 +105,8 @@ class _TreeBuilder:
         if event.tag is not None and event.tag not in _STANDARD_TAGS:
             raise self._error(f"YAML reads {quoted(event.tag)} as a tag. If it is text, {_QUOTE_IT}.", event)
         if type(event) is yaml.ScalarEvent:
+            if key in yaml_slips.COMMAND_KEYS and event.value:
+                self._check_command(event)
             return self._read_text(event)
         self._count(1, depth + 1, event)
         if type(event) is yaml.MappingStartEvent:
@@ -114,6 +119,31 @@ class _TreeBuilder:
         if "\0" in text:
             raise self._error("this text has a NUL character, which no command can be given. Remove it.", event)
         return text
+
+    def _check_command(self, event: Any) -> None:
+        """Warn if a `#` has cut a command short, or if the lack of a `|` has joined its lines."""
+        start = event.start_mark
+        end = event.end_mark
+        slips: list[str] = []
+        if event.style == ">":
+            slips += yaml_slips.joined_commands(self._lines[start.line + 1 : end.line + bool(end.column)], False)
+        elif not event.style and end.line > start.line:
+            first, *others = self._lines[start.line : end.line + 1]
+            is_aligned = len(others[0]) - len(others[0].lstrip()) == start.column
+            slips += yaml_slips.joined_commands([first[start.column :], *others], is_aligned)
+        if not event.style and self._has_comments:
+            slips += yaml_slips.cut_command(
+                event.value, self._lines[end.line][end.column : end.column + limits.NAME_LENGTH]
+            )
+        self._warnings += (input_warning(slip, self._file, _line_of(event)) for slip in slips)
+
+    @cached_property
+    def _lines(self) -> list[str]:
+        return re.split("\r\n|[\r\n\x85\u2028\u2029]", self._text)
+
+    @cached_property
+    def _has_comments(self) -> bool:
+        return "#" in self._text
 
     def _read_list(self, key: str, depth: int) -> list[YamlNode]:
         items = []

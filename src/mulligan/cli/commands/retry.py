@@ -148,6 +148,8 @@ def _choose(store: RunStore, plan: Plan, patterns: tuple[str, ...], force: bool)
     if not patterns:
         return operations.find_stale_jobs(store, plan) if force else list(store.jobs_in(RETRIABLE))
     named = select_jobs(store, patterns)
+    if left_out := [job.name for job in named if job.name in plan.left_out]:
+        raise InputError(f'The last `run` had an --only that leaves out "{left_out[0]}". Run it again without that.')
     current = {job.name for job in plan.jobs}
     eligible = [
         job for job in named if job.name in current and (force or job.state in RETRIABLE or _is_backing_off(job))

@@ -94,12 +94,13 @@ class RemovedRows:
 
     @cached_property
     def _gathered_tables(self) -> dict[str | None, JobSpec]:
-        """The spec of each table that some job depends on as a whole, or that leads to such a table.
+        """The spec of each table that some job depends on as a whole or in groups, or that leads to such a table.
 
         A table that cannot be read, or is empty without `allow_empty`, is left out.
         """
         jobs = self._plan.jobs
         gathered = {name for job in jobs for name in job.needs + job.after_any if name in self._plan.tables}
+        gathered |= self._plan.gathered
         last_rows = {job.table: job for job in jobs if job.table}
         readable = {name: job for name, job in last_rows.items() if not job.absence or job.absence.is_allowed}
         return {name: job.spec for name, job in readable.items() if self._paths.downstream(name) & gathered}

@@ -1,9 +1,9 @@
 """Which rows a run's tables have, where that is not simply what their files say now.
 
-A run saves the rows of each table that comes from a file or a glob. That lets dsub tasks keep their numbers,
-intermediate files be deleted without their rows going too, and a run finish its own rows after a later run's have
-replaced them. A table's parents are the jobs after which it is read again, since they may write it. A match is the path
-that a glob found, which is the first value of its row.
+A run saves the rows of each table that comes from a file or a glob. That lets rows keep their names and dsub tasks
+their numbers, intermediate files be deleted without their rows going too, and a run finish its own rows after a later
+run's have replaced them. A table's parents are the jobs after which it is read again, since they may write it. A match
+is the path that a glob found, which is the first value of its row.
 """
 
 import os
@@ -21,7 +21,7 @@ from mulligan.engine.results.files import changed_at
 from mulligan.engine.results.paths import JobPaths
 from mulligan.ledger.run_store import RunStore
 from mulligan.model.errors import InputError
-from mulligan.model.jobs import Plan, Rows, TableSource
+from mulligan.model.jobs import Plan, Rows, TableSource, row_key
 from mulligan.model.paths import is_within, path_and_parents
 from mulligan.model.states import JobState
 from mulligan.model.text import printable
@@ -122,7 +122,7 @@ def _choose_rows(store: RunStore, paths: JobPaths, name: str, source: TableSourc
     if source.is_glob and rows:  # A job's outputs are not new work for it.
         values = [row for row in rows.values if not (paths.producers and _is_made_downstream(paths, name, row[0]))]
         rows = replace(rows, values=values)
-    saved = _load_table(store, name) if is_superseded or source.parents or source.is_numbered else None
+    saved = _load_table(store, name) if is_superseded or source.parents or not source.is_glob else None
     if saved is None:
         return rows
     if is_superseded and not (saved.is_pending and is_generated(store, paths, name, source)):
@@ -136,7 +136,29 @@ def _choose_rows(store: RunStore, paths: JobPaths, name: str, source: TableSourc
         if unmatched and not is_saved_current:
             unmatched = _rows_still_produced(store, paths, source, saved, unmatched)
         return replace(rows, values=sorted({*rows.values, *unmatched}))
-    return _renumbered(rows, saved.numbers) if source.is_numbered and rows else rows
+    if rows is None:
+        return None
+    return _renumbered(rows, saved.numbers) if source.is_numbered else _with_names_kept(rows, saved.rows)
+
+
+def _with_names_kept(rows: Rows, saved: Rows) -> Rows:
+    """Keep each row's name, although it now takes more of the leading columns, or fewer, to tell the rows apart."""
+    keys = max(rows.keys, saved.keys, key=len) if rows.is_key_inferred else rows.keys
+    if len(keys) == 1 or (keys != saved.keys and not rows.is_key_inferred):
+        return rows
+    width = max(keys) + 1
+    has_same_columns = len(rows.columns) >= width and list(rows.columns)[:width] == list(saved.columns)[:width]
+    if not has_same_columns or keys[: len(saved.keys)] != saved.keys or keys[: len(rows.keys)] != rows.keys:
+        return rows
+    present = {row_key(row, keys) for row in rows.values}
+    kept_names = {}
+    for row in saved.values:
+        key = row_key(row, keys)
+        old_key = row_key(row, saved.keys)
+        name = saved.kept_names.get(old_key, old_key)
+        if name != key and key in present:
+            kept_names[key] = name
+    return replace(rows, more_keys=keys[1:], kept_names=kept_names)
 
 
 def _is_made_downstream(paths: JobPaths, table: str, match: str) -> bool:

@@ -20,9 +20,17 @@ _FORMS = 'a table\'s file, a list, a range such as 1..10, or a glob such as "dat
 
 
 def read_table(
-    each: YamlNode, key: YamlNode | None, expected: frozenset[str], folder: Folder, warnings: list[str]
+    each: YamlNode,
+    key: YamlNode | None,
+    expected: frozenset[str],
+    folder: Folder,
+    warnings: list[str],
+    is_grouped: bool,
 ) -> Table:
-    """Read `each:` and `key:`. `expected` has the columns that the job uses, which help to find a file's header."""
+    """Read `each:` and `key:`. `expected` has the columns that the job uses, which help to find a file's header.
+
+    A key of several columns is inferred only for a file, whose rows' names a run keeps, or if the rows name no jobs.
+    """
     if isinstance(each.value, list):
         grid = _read_list(each, key)
     elif not isinstance(each.value, str):
@@ -32,10 +40,16 @@ def read_table(
     elif _is_glob(each.value, folder):
         grid = _read_glob(each, key, folder)
     else:
-        if key and variable_name(key.nonblank_text()):
-            expected |= {variable_name(key.text())}
-        grid = _read_file(each, expected, folder, warnings)
-    return build_table(grid, key)
+        return build_table(_read_file(each, expected, folder, warnings), key, may_infer_key=True)
+    return build_table(grid, key, may_infer_key=is_grouped)
+
+
+def has_own_columns(each: YamlNode, folder: Folder) -> bool:
+    """Return True for a file or a list of mappings, and False for what gives one value a row."""
+    if isinstance(each.value, list):
+        return any(isinstance(item.value, dict) for item in each.value)
+    source = table_source(each, folder)
+    return source is not None and not source.is_glob
 
 
 def table_source(each: YamlNode, folder: Folder) -> TableSource | None:

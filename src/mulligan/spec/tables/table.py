@@ -3,11 +3,12 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 
 from msgspec import Struct
 
 from mulligan.model.errors import input_error
+from mulligan.model.jobs import row_key
 from mulligan.model.text import quoted, suggestion
 from mulligan.spec import limits
 from mulligan.spec.nodes import YamlNode
@@ -34,6 +35,7 @@ class Row(Struct, frozen=True, gc=False):
 
     line: int
     cells: Sequence[str]
+    is_comment: bool = False  # Its line starts with `#`, as a header may too.
 
 
 class Grid(Struct, frozen=True):
@@ -50,31 +52,67 @@ class Table(Struct, frozen=True):
 
     file: str | None
     columns: Mapping[str, str]  # Each variable, with its header as written.
-    key: int  # The position of the column that names the rows.
+    keys: tuple[int, ...]  # The positions of the columns that name the rows.
     rows: Sequence[tuple[str, ...]]
     lines: Sequence[int]  # One for each row.
+    is_key_inferred: bool = False  # This field and the next are those of `Rows`.
+    kept_names: Mapping[str, str] = {}
+
+    def name_of(self, row: Sequence[str]) -> str:
+        """Return what follows the table's name in the name of a row's job."""
+        key = row_key(row, self.keys)
+        return self.kept_names.get(key, key)
 
 
-def build_table(grid: Grid, key: YamlNode | None) -> Table:
-    """Name a grid's columns and check its rows. Without `key`, the first column names the rows."""
+def build_table(grid: Grid, key: YamlNode | None, may_infer_key: bool = False) -> Table:
+    """Name a grid's columns and check its rows.
+
+    Without `key`, the first column names the rows, or with `may_infer_key`, as many as it takes to tell them apart.
+    """
     columns = _name_columns(grid.header, grid.file)
-    names = list(columns)
-    position = _key_position(key, names) if key else 0
-    max_rows = min(limits.JOBS, limits.CELLS // len(names))
+    keys = column_positions(key, columns) if key else (0,)
+    max_rows = min(limits.JOBS, limits.CELLS // len(columns))
     rows: list[tuple[str, ...]] = []
-    lines_by_key: dict[str, int] = {}
+    lines: list[int] = []
     for row in grid.rows:
         if len(rows) == max_rows:
             message = f"the table passes the limit of {limits.JOBS:,} rows or {limits.CELLS:,} cells here. Split it."
             raise input_error(message, grid.file, row.line)
         cells = list(row.cells)
-        if grid.strips_keys:
+        for position in keys if grid.strips_keys else ():
             cells[position] = cells[position].strip(_PADDING)
-        if problem := _key_problem(cells[position], names[position], lines_by_key) or value_problem(cells, "this row"):
+        if problem := value_problem(cells, "this row"):
             raise input_error(problem, grid.file, row.line)
-        lines_by_key[cells[position]] = row.line
         rows.append(tuple(cells))
-    return Table(grid.file, columns, position, rows, list(lines_by_key.values()))
+        lines.append(row.line)
+    is_key_inferred = may_infer_key and not key
+    if is_key_inferred:
+        keys = tuple(range(_leading_key_width(rows)))
+    return with_checked_keys(Table(grid.file, columns, keys, rows, lines, is_key_inferred))
+
+
+def with_checked_keys(table: Table) -> Table:
+    """Return a table, or refuse it at the first row whose key cannot name a job."""
+    names = list(table.columns)
+    columns = "/".join(names[position] for position in table.keys)
+    lines_by_key: dict[str, int] = {}
+    for line, row in zip(table.lines, table.rows, strict=True):
+        key = row_key(row, table.keys)
+        if problem := _key_problem(key, row[table.keys[0]], columns, lines_by_key):
+            raise input_error(problem, table.file, line)
+        lines_by_key[key] = line
+    return table
+
+
+def _leading_key_width(rows: Sequence[tuple[str, ...]]) -> int:
+    """Return how many leading columns it takes to tell the rows apart. If not even all of them do, return that many."""
+    if len({row[0] for row in rows}) == len(rows):
+        return 1
+    width = 1
+    for above, row in pairwise(sorted(rows)):
+        while width < len(row) and above[:width] == row[:width]:
+            width += 1
+    return width
 
 
 def grid_of_records(records: Iterator[Record], file: str | None) -> Grid:
@@ -122,18 +160,26 @@ def _name_columns(header_row: Row, file: str | None) -> dict[str, str]:
     return columns
 
 
-def _key_position(key: YamlNode, names: list[str]) -> int:
-    """Return the index of the column that `key` names. Refuse a name that is not a column's."""
-    name = variable_name(key.nonblank_text())
-    if name not in names:
-        raise key.error(f"the key {quoted(key.text())} is not a column.{suggestion(name, names, 'columns')}")
-    return names.index(name)
+def column_positions(node: YamlNode, columns: Mapping[str, str]) -> tuple[int, ...]:
+    """Return the positions of the columns that `key` or `group_by` names. Refuse a name that is not a column's."""
+    names = list(columns)
+    positions = []
+    for item in node.items():
+        name = variable_name(item.nonblank_text())
+        if name not in names:
+            raise item.error(
+                f"the {node.key} {quoted(item.text())} is not a column.{suggestion(name, names, 'columns')}"
+            )
+        positions.append(names.index(name))
+    if not positions:
+        raise node.must_be("one column or more")
+    return tuple(dict.fromkeys(positions))
 
 
-def _key_problem(key: str, column: str, lines_by_key: Mapping[str, int]) -> str | None:
+def _key_problem(key: str, first_value: str, column: str, lines_by_key: Mapping[str, int]) -> str | None:
     """Return why a row's key cannot name its job, or None if it can."""
-    if not key.strip():
-        problem = f"this row has no {quoted(column)}, which names its job. Fill it in"
+    if not first_value.strip():
+        problem = f"this row has no {quoted(column.partition('/')[0])}, which names its job. Fill it in"
     elif key in lines_by_key:
         line = lines_by_key[key]
         problem = f"the {column} {quoted(key)} is already on line {line}, and it names the job. Make it unique"
@@ -141,7 +187,7 @@ def _key_problem(key: str, column: str, lines_by_key: Mapping[str, int]) -> str 
         problem = f"this {quoted(column)} names the job, and is over {limits.NAME_LENGTH:,} characters. Shorten it"
     else:
         return None
-    return f'{problem}, or choose another column with "key".'
+    return f'{problem}, or choose another column, or a list of them, with "key".'
 
 
 def value_problem(cells: Sequence[str], subject: str) -> str | None:

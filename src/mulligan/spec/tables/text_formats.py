@@ -1,35 +1,78 @@
-"""Tables that are saved as text: CSV, TSV and JSON Lines.
+"""Tables that are saved as text: CSV and TSV, and telling those from JSON.
 
 The separator of CSV or TSV is the one that gives the most convincing header. `csv.Sniffer` is not used, since it takes
 `s` for the separator of a column of `sample`, `s1` and `s2`.
 """
 
 import csv
-import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Any
 
-from mulligan.model.errors import InputError, input_error
-from mulligan.model.text import quoted
+from mulligan.model.errors import InputError, input_error, input_warning
 from mulligan.spec import limits
+from mulligan.spec.files import line_at
 from mulligan.spec.tables.headers import TOP_ROWS, HeaderChoice, find_header, grid_below, is_blank
-from mulligan.spec.tables.table import Grid, Record, Row, grid_of_records
+from mulligan.spec.tables.json_rows import json_records
+from mulligan.spec.tables.table import Grid, Row, grid_of_records
 
 _SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 _SEPARATOR_LINE = r'(?i)"?sep=([^"\r\n])"?[,;\t]*[\r\n]'  # Excel's own way to name the separator.
 _JSON_START = r'[\s[]*+\{\s*+"'
-_BETWEEN_OBJECTS = re.compile(r"[\s,]*+")
-_TOO_DEEP = f"this row is nested deeper than the limit of {limits.NESTING} levels. Flatten it."
+_COMMENT_STARTS = ("#", '"# ')  # A spreadsheet puts quotes around a comment that has a comma in it.
+_SECTION_LINE = r'(?<![^\r\n])"?\[([A-Za-z][\w .-]*+)\]"?[,;\t ]*+(?![^\r\n])'
+_MAIN_SECTIONS = ("data", "bclconvert_data")  # Where the two versions of Illumina's sample sheet list their samples.
+_FEW_COLUMNS = 2
+_BYTE_ORDER_MARK = "\ufeff"
 
 
 def read_text_table(text: str, file: str, expected: frozenset[str], warnings: list[str]) -> Grid:
     """Read text as JSON if its file's name or its start says so, and otherwise as CSV or TSV."""
     if file.lower().endswith((".jsonl", ".ndjson", ".json")) or re.match(_JSON_START, text):
-        return grid_of_records(_json_records(text, file), file)
-    return _read_delimited(text, file, expected, warnings)
+        return grid_of_records(json_records(text, file), file)
+    return _read_delimited(_table_section(_without_inner_marks(text, file), file, expected), file, expected, warnings)
+
+
+def _without_inner_marks(text: str, file: str) -> str:
+    """Remove the byte-order marks that `cat` leaves where it joins files. Refuse files that start differently."""
+    if _BYTE_ORDER_MARK not in text:
+        return text
+    first_line = re.split(r"[\r\n]", text, maxsplit=1)[0]
+    repeat = rf"[\r\n]?{_BYTE_ORDER_MARK}(?={re.escape(first_line)}(?![^\r\n]))"
+    text = re.sub(repeat, "\n", text)
+    if other := re.search(rf"(?<=[\r\n]){_BYTE_ORDER_MARK}", text):
+        message = "another file was joined on here, and it starts with another line. Give them the same header."
+        raise input_error(message, file, line_at(text, other.start()))
+    return text
+
+
+def _table_section(text: str, file: str, expected: frozenset[str]) -> str:
+    """Return the section that holds the table, if the file has `[sections]` as an Illumina sample sheet does.
+
+    Blank lines stand for those above it, which keeps the line numbers right.
+    """
+    titles = list(islice(re.finditer(_SECTION_LINE, text), TOP_ROWS)) if "[" in text else []
+    if not titles:
+        return text
+    is_first = is_blank(re.sub(r"#[^\r\n]*+|[,;]", "", text[: titles[0].start()]))
+    if not (is_first or any(title[1].lower() in _MAIN_SECTIONS for title in titles)):
+        return text
+    scores: dict[str, tuple[int, bool, bool]] = {}
+    for title, end in zip(titles, [*(title.start() for title in titles[1:]), len(text)], strict=True):
+        section = "\n" * (line_at(text, title.start()) - 1) + text[title.end() : end]
+        rows = _split_rows(section, file, _choose_separator(section, file, expected), is_strict=False)
+        choice = _trial_header(rows, expected)
+        name = title[1].lower()
+        score = choice.matches if choice else 0, name in _MAIN_SECTIONS, name.endswith("data")
+        scores[section] = max(score, scores.get(section, score))
+    best = max(scores, key=scores.__getitem__)
+    if any(scores[best]):
+        return best
+    if len(titles) > 1 and any(section.strip() for section in scores):
+        message = 'this file has [sections], and none has a column that the job uses. Name one in "key".'
+        raise input_error(message, file, line_at(text, titles[0].start()))
+    return text
 
 
 def _read_delimited(text: str, file: str, expected: frozenset[str], warnings: list[str]) -> Grid:
@@ -43,6 +86,8 @@ def _read_delimited(text: str, file: str, expected: frozenset[str], warnings: li
     trial = _trial_header(_split_rows(text, file, separator, has_quoting=has_quoting), expected)
     is_padded = trial is not None and any(cell.startswith(" ") for cell in trial.header.cells[1:])
     rows = _split_rows(text, file, separator, has_quoting=has_quoting, is_padded=is_padded)
+    if '"' in text and not declared:
+        rows = _checking_quotes(rows, separator, file, warnings)
     top = list(islice(rows, TOP_ROWS))
     if not top:
         raise input_error("the table is empty. It needs at least a row of column names.", file, 1)
@@ -92,32 +137,73 @@ def _is_quoted_tsv(text: str) -> bool:
     if '"' not in text:
         return True
     try:
-        for _ in _split_rows(text, "", "\t"):
-            pass
+        return not any(_may_be_several_rows(row, "\t") for row in _split_rows(text, "", "\t"))
     except InputError:
         return False
-    return True
+
+
+def _may_be_several_rows(row: Row, separator: str) -> bool:
+    """Return True if a row spans lines that would be rows of one width without its quotes, as two stray ones cause."""
+    if "\n" not in "".join(row.cells) or not any("\n" in cell and separator in cell for cell in row.cells):
+        return False
+    lines = separator.join(row.cells).split("\n")
+    return len({line.count(separator) for line in lines if line}) == 1
+
+
+def _checking_quotes(rows: Iterator[Row], separator: str, file: str, warnings: list[str]) -> Iterator[Row]:
+    """Pass the rows through, and refuse one in which stray quotes have swallowed other rows.
+
+    With two columns, a real value of several lines can easily look the same, so that gets only a warning.
+    """
+    for row in rows:
+        if _may_be_several_rows(row, separator):
+            message = (
+                "a quote opens here and closes on a later line, which makes one row of what look like several. "
+                f'Write a lone quote as """". If it is one row, say so with a first line of sep={separator}'
+            )
+            if len(row.cells) > _FEW_COLUMNS or any(cell.startswith(("\n", separator)) for cell in row.cells):
+                raise input_error(message, file, row.line)
+            warnings.append(input_warning(message, file, row.line))
+        yield row
 
 
 def _split_rows(
     text: str, file: str, separator: str, *, has_quoting: bool = True, is_padded: bool = False, is_strict: bool = True
 ) -> Iterator[Row]:
     """Yield the rows that are not blank. `is_padded` drops spaces around values, and `is_strict` refuses bad quotes."""
+    line = 1
+    is_comment = False
+
+    def lines() -> Iterator[str]:
+        nonlocal is_comment
+        for number, content in enumerate(_split_lines(text, file), 1):
+            if number == line:  # Otherwise it is inside a quoted value.
+                is_comment = content.startswith(_COMMENT_STARTS)
+            has_stray_quote = is_comment and number == line and not _has_sound_quotes(content, separator)
+            yield content.replace('"', "") if has_stray_quote else content
+
     reader = csv.reader(
-        _split_lines(text, file),
+        lines(),
         delimiter=separator,
         quotechar='"' if has_quoting else None,
         skipinitialspace=is_padded,
         strict=is_strict,
     )
-    line = 1
     try:
         for cells in reader:
             if not is_blank(cells):
-                yield Row(line, [cell.rstrip(" ") for cell in cells] if is_padded else cells)
+                yield Row(line, [cell.rstrip(" ") for cell in cells] if is_padded else cells, is_comment)
             line = reader.line_num + 1
     except csv.Error as error:
         raise input_error(_explain_csv_error(str(error)), file, line) from None
+
+
+def _has_sound_quotes(line: str, separator: str) -> bool:
+    try:
+        list(csv.reader([line], delimiter=separator, strict=True))
+    except csv.Error:
+        return False
+    return True
 
 
 def _split_lines(text: str, file: str) -> Iterator[str]:
@@ -135,67 +221,3 @@ def _explain_csv_error(problem: str) -> str:
     if "end of data" in problem:
         return "a quote opens in this row and is never closed. Close it."
     return 'a quoted value in this row goes on after its closing quote. Inside quotes, write a quote as "".'
-
-
-class _JsonNumber(str):
-    """A JSON number, kept as written, since 1e5 and 3.10 would not survive being a float."""
-
-
-def _json_records(text: str, file: str) -> Iterator[Record]:
-    """Yield the objects of JSON Lines, or of one array of objects, each with its line."""
-    decoder = json.JSONDecoder(
-        parse_int=_JsonNumber, parse_float=_JsonNumber, parse_constant=_JsonNumber, object_pairs_hook=_unique_keys
-    )
-    text = text.replace("\r", "\n").rstrip()
-    is_array = text.lstrip().startswith("[") and text.endswith("]")
-    position = text.index("[") + 1 if is_array else 0
-    end = len(text) - 1 if is_array else len(text)
-    line = 1
-    start = 0
-    while (gap := _BETWEEN_OBJECTS.match(text, position)) and gap.end() < end:
-        line += text.count("\n", start, gap.end())
-        start = gap.end()
-        try:
-            value, position = decoder.raw_decode(text, start)
-            record = _as_record(value)
-        except json.JSONDecodeError as error:
-            raise input_error(f"this is not valid JSON ({error.msg}). Write one object a line.", file, line) from None
-        except RecursionError:
-            raise input_error(_TOO_DEEP, file, line) from None
-        except ValueError as error:
-            raise input_error(str(error), file, line) from None
-        yield line, record
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Make a dict of a JSON object's pairs, or raise ValueError if a key is repeated."""
-    record: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in record:
-            raise ValueError(f"this row has {quoted(key)} twice. Remove one of them.")
-        record[key] = value
-    return record
-
-
-def _as_record(value: Any) -> dict[str, str]:
-    """Return a JSON object with its values as text, or raise ValueError for any other JSON value."""
-    if not isinstance(value, dict):
-        raise ValueError('each row must be a JSON object, such as {"sample": "a"}.')
-    return {key: _as_cell(field) for key, field in value.items()}
-
-
-def _as_cell(value: Any) -> str:
-    if value is None:
-        return ""
-    return str(value) if isinstance(value, str) else _as_json(value, 1)
-
-
-def _as_json(value: Any, depth: int) -> str:
-    """Write a nested value as compact JSON. `json.dumps` alone would put quotes around each `_JsonNumber`."""
-    if depth > limits.NESTING:
-        raise ValueError(_TOO_DEEP)
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{_as_json(key, 0)}:{_as_json(item, depth + 1)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(_as_json(item, depth + 1) for item in value) + "]"
-    return value if isinstance(value, _JsonNumber) else json.dumps(value, ensure_ascii=False)
