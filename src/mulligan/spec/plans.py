@@ -142,7 +142,7 @@ class _Planner:
         if source:
             self._table_sources[name] = replace(source, parents=parents)
         may_be_empty = settings.allow_empty or self._source.allow_empty
-        absence = Absence(name, _describe_empty_table(table_node), is_allowed=may_be_empty)
+        absence = Absence(name, mask(_describe_empty_table(table_node), self._params), is_allowed=may_be_empty)
         try:
             row_spec, table = self._read_table(spec, settings, table_node, each)
             rows = self._builder.build_jobs(node, row_spec, settings, table, self._warnings, self._writers)
@@ -151,7 +151,7 @@ class _Planner:
             if not (source and parents):
                 raise
             jobs = []
-            absence = Absence(name, str(error), is_error=True)
+            absence = Absence(name, mask(str(error), self._params), is_error=True)
         if jobs:
             self._graph.add_table(node, settings, jobs, table)
         else:
