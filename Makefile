@@ -31,8 +31,9 @@ test-sdks:
 test-docker: setup
 	$(BIN)/pytest tests/backends -m docker
 
+# These mostly wait for Slurm's timers, so more of them run at once than there are cores.
 test-slurm: setup
-	$(BIN)/pytest --numprocesses 5 --maxschedchunk 1 -m slurm
+	$(BIN)/pytest --numprocesses 8 --maxschedchunk 1 -m slurm
 
 test-kubernetes: setup
 	$(BIN)/pytest --numprocesses 4 --maxschedchunk 1 -m kubernetes

@@ -1,4 +1,5 @@
 import gc
+import re
 import signal
 
 import pytest
@@ -10,6 +11,11 @@ from support.kubernetes_lab import cluster, kubernetes_lab  # noqa: E402, F401
 from support.kubernetes_storage import bucket, volume  # noqa: E402, F401
 from support.release import released, released_code  # noqa: E402, F401
 from support.slurm_lab import new_slurm_lab, shared_slurm_lab, slurm  # noqa: E402, F401
+
+LONG_FILES = ("test_kills.py", "test_on_slurm.py", "test_night.py")
+LONG_TESTS = re.compile(
+    "that_of_a_clean_run|timeout_is_held|time_limits_grow|slurmctld_forgets|site_without_accounting"
+)
 
 
 @pytest.fixture
@@ -34,4 +40,4 @@ def pytest_collection_finish():
 
 def pytest_collection_modifyitems(items):
     """The longest go first, or they would be left to run alone at the end."""
-    items.sort(key=lambda item: item.path.name not in ("test_kills.py", "test_on_slurm.py"))
+    items.sort(key=lambda item: item.path.name not in LONG_FILES and not LONG_TESTS.search(item.name))

@@ -14,7 +14,7 @@ TWO_BUGS = (
 )
 
 
-@pytest.mark.parametrize("name", mulligan.list_commands(None))
+@pytest.mark.parametrize("name", sorted(set(mulligan.list_commands(None)) - {"sbatch"}))  # Its help is Slurm's.
 def test_each_help_has_an_example(project, name):
     assert f"    mulligan {name}" in project(name, "--help").stdout.partition("Example")[2]
 

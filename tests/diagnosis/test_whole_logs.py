@@ -54,6 +54,7 @@ def test_a_log_that_explains_nothing_is_unknown(log):
     [
         (NO_MODULE, "config"),
         (NO_MODULE + BUG, "error"),
+        (WORK + 'Traceback (most recent call last):\n  File "a.py", line 3, in f\n    raise Odd(1)\nOdd: 1\n', "error"),
         (WORK + "the header has too few fields\n", "error"),
         ("ModuleNotFoundError: No module named 'torch'\n" + WORK, "config"),
         ("run.sh: line 2: 77 Killed  bwa mem\n" + WORK, "memory"),

@@ -35,6 +35,7 @@ _MAX_REPORT_LINES = 15  # Between two lines that report one error.
 _LAUNCHER = re.compile(r"mpirun|mpiexec|prterun|srun:|KILLED BY SIGNAL")
 _FAILED_TASK = re.compile(r"(?i)(?:exited|terminated) with (?:an error )?(?:exit )?(?:code|status)")
 _MAX_LINES_OF_A_BARE_MESSAGE = 5
+_MAX_LINES_OF_A_FRAME = 5  # Python follows each with its source, and with marks under that.
 _ONLY_LEAVES = re.compile(r"(?i)(?:exiting|quitting|stopping|stop)\W*+")
 _OBJECTION = re.compile(
     r"(?i)\b(?:no|not|bad|wrong|missing|must|too|unknown|unexpected|unsupported|illegal|expected|empty|requires?d?)\b"
@@ -115,14 +116,15 @@ def find_root_cause(
 def _last_words(lines: list[str], successful_logs: Sequence[str]) -> Finding:
     """Return the last line of a log that reports no trouble: as an `error` if it may be why, and else as `unknown`.
 
-    It may be why if it objects to something, or if it is nearly all that the program printed.
+    It may be why if it objects to something, ends a traceback, or is nearly all that the program printed.
     """
     index = len(lines) - 1
     if index and _ONLY_LEAVES.fullmatch(message_of(lines[index])):
         index -= 1
     line = lines[index]
     is_routine = is_progress(line) or is_normal_end(line) or is_warning(lines, index)
-    is_message = len(lines) <= _MAX_LINES_OF_A_BARE_MESSAGE or _OBJECTION.search(line)
+    ends_traceback = any(map(is_frame, lines[max(0, index - _MAX_LINES_OF_A_FRAME) : index]))
+    is_message = len(lines) <= _MAX_LINES_OF_A_BARE_MESSAGE or ends_traceback or _OBJECTION.search(line)
     may_be_why = is_message and not is_routine and not is_usual(line, successful_logs)
     return Finding(index, 0, Cause.ERROR if may_be_why else Cause.UNKNOWN, Weight.NONE)
 

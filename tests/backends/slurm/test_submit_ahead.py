@@ -32,7 +32,7 @@ def test_the_night(project, slurm, submit_ahead):
     project("run", "jobs.yaml", "--once", expect=1)
 
     assert project.status()["counts"] == {"failed": 1, "blocked": 20, "succeeded": 1}
-    assert slurm.started(project) == ["calibrate"] * 3 + ["mpi"] * 2
+    wait_until(lambda: slurm.started(project) == ["calibrate"] * 3 + ["mpi"] * 2)  # Accounting lags.
     assert project.history("mpi", "cause") == ["node", None]
     assert slurm.queue() == []
 

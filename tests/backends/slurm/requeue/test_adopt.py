@@ -37,11 +37,10 @@ def test_a_job_that_has_just_failed_is_requeued_and_its_dependants_are_repaired(
 def test_a_job_is_left_once_a_dependant_has_acted_on_its_failure(project, slurm):
     job = plain(project, slurm, "job", "--wrap", f"echo start >> starts; {FAILS_ONCE}")
     cleanup = plain(project, slurm, "cleanup", f"--dependency=afterany:{job}", "--wrap", "true")
-    # A short job's end can reach accounting some seconds before its command line does.
-    wait_until(lambda: "COMPLETED|sbatch" in slurm("sacct", "-nXP", "-j", cleanup, "-o", "State,SubmitLine"))
+    wait_for_slurm(slurm, cleanup, "COMPLETED")  # Accounting may not have it yet.
     assert f"job {cleanup} has already acted" in project("adopt", job, expect=1).stdout
     assert project.lines("starts") == ["start"]
-    wait_for_slurm(slurm, job, "FAILED")
+    wait_until(lambda: not slurm.queue())
     project("retry")
     assert project.lines("starts") == ["start", "start"]
 

@@ -68,7 +68,7 @@ def test_every_attempt_has_the_script_and_the_environment_of_its_submission(proj
     project.write("edited")
     wait_until(lambda: "after" in project.lines("seen"))
     assert project.lines("seen") == ["old a data/x", "old a data/x", "after"], plain
-    assert f"job.sh/{job} succeeded on attempt 2" in project("why", job).stdout
+    wait_until(lambda: f"job.sh/{job} succeeded on attempt 2" in project("why", job).stdout)
 
 
 def test_memory_grows_as_it_was_asked_for_even_if_the_script_hides_the_kill(project, slurm):

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum, auto
 from functools import cache, cached_property, partial
+from math import inf
 
 import msgspec
 from msgspec import Struct
@@ -27,6 +28,7 @@ from mulligan.backends.slurm.requeue.tasks import FollowedTask, Task
 from mulligan.model.states import JobState
 
 _DEPENDENCY_OPTION = re.compile(r" (?:-d ?|--dep[a-z]*[= ])(\S+)")
+_ACCOUNTING_LAG = 8.0  # From a job's end until accounting has the dependants that it let go.
 _CLOCK_SKEW = 5
 _MAX_REFUSALS = 3  # One may only mean that the job had just started.
 _SINGLETON = Term("singleton")
@@ -57,6 +59,7 @@ class DependencyMemory:
         self._path = os.path.join(directory, "dependencies.json")
         self.by_id: dict[str, str] = {}
         self._refusals = Counter[str]()
+        self._recalled_at = -inf
         self._recalled: set[tuple[str, int]] = set()  # Each is a task's name and its next run.
         with suppress(FileNotFoundError, msgspec.DecodeError), open(self._path, "rb") as file:
             self.by_id = msgspec.json.decode(file.read())
@@ -76,15 +79,28 @@ class DependencyMemory:
     def may_repair(self, job_id: str) -> bool:
         return self._refusals[job_id] < _MAX_REFUSALS
 
-    def recall_dependants_of(self, tasks: Iterable[Task]) -> None:
-        """Ask accounting once about each run that Slurm has seen fail. A dependant may have come and gone unseen."""
-        exposed = {(task.name, task.run): task.first.since for task in tasks if task.is_exposed and task.has_started}
-        if new := exposed.keys() - self._recalled:
-            self._recall(int(time.time()) - min(exposed[run] for run in new) + _CLOCK_SKEW)
-            self._recalled |= new
+    def recall_dependants_of(self, tasks: Iterable[Task], queue: Collection[str]) -> None:
+        """Ask accounting about each run that Slurm has seen fail, since a dependant may have come and gone unseen.
 
-    def _recall(self, seconds: int) -> None:
-        """Add the dependencies on the command lines of recent jobs."""
+        Accounting lags, so a run that has only just ended is asked about again a little later.
+        """
+        now = time.time()
+        exposed = [task for task in tasks if task.is_exposed and task.has_started]
+        new = [task for task in exposed if (task.name, task.run) not in self._recalled]
+        due = new + [task for task in exposed if self._recalled_at < _accounted_for_at(task) <= now]
+        if due:
+            self._recall(int(now) - min(task.first.since for task in due) + _CLOCK_SKEW, queue)
+            self._recalled |= {(task.name, task.run) for task in new}
+            self._recalled_at = now
+
+    def may_lack_dependants_of(self, task: Task) -> bool:
+        """Return whether accounting has been asked about a failure, but too soon to have had all that followed it."""
+        return (
+            task.is_exposed and (task.name, task.run) in self._recalled and self._recalled_at < _accounted_for_at(task)
+        )
+
+    def _recall(self, seconds: int, queue: Collection[str]) -> None:
+        """Add the dependencies on the command lines of the recent jobs that have started, or are in the queue."""
         output = ""
         with suppress(SlurmCommandError):
             start = f"--starttime=now-{seconds}seconds"
@@ -92,9 +108,10 @@ class DependencyMemory:
                 "-nXP", f"--user={os.getuid()}", start, "--endtime=now+60", "--format=JobID,Start,SubmitLine"
             )
         recalled: dict[str, str] = {}
-        for job, tasks, submit_line in re.findall(r"(?m)^(\d+)(_\S+?)?\|\d+\|(.*)$", output):
+        for job, tasks, started, submit_line in re.findall(r"(?m)^(\d+)(_\S+?)?\|(\w+)\|(.*)$", output):
             if option := _DEPENDENCY_OPTION.search(submit_line):
-                recalled |= dict.fromkeys([f"{job}_{index}" for index in parse_indices(tasks)] or [job], option[1])
+                job_ids = [f"{job}_{index}" for index in parse_indices(tasks)] or [job]
+                recalled |= {job_id: option[1] for job_id in job_ids if started.isdigit() or job_id in queue}
         self.replace(recalled | self.by_id)
 
 
@@ -285,6 +302,11 @@ class Dependants:
         if members:
             return None
         return Obstacle(Outlook.IMPOSSIBLE, f"Slurm would never start it, since job {target} did not succeed")
+
+
+def _accounted_for_at(task: Task) -> float:
+    """Return when accounting can be expected to show what followed a task's last end."""
+    return ((task.ending and task.ending.evidence.ended) or 0) + _ACCOUNTING_LAG
 
 
 def _tasks_by_target(jobs: Mapping[FollowedTask, QueuedJob | None]) -> dict[str, list[FollowedTask]]:

@@ -45,7 +45,7 @@ class Reconciler:
 
     def __init__(self, poll: Poll, memory: DependencyMemory) -> None:
         if poll.cluster.has_accounting:
-            memory.recall_dependants_of(followed.task for followed in poll.jobs)
+            memory.recall_dependants_of((followed.task for followed in poll.jobs), poll.queue)
         self._poll = poll
         self._edits = poll.edits
         self._memory = memory
@@ -149,7 +149,8 @@ class Reconciler:
         task = followed.task
         poll = self._poll
         assert followed.handle
-        if self._dependants.is_repairing_for(followed):
+        if self._dependants.is_repairing_for(followed) or self._memory.may_lack_dependants_of(task):
+            poll.expects_news = True
             return
         if submission := poll.submission_of(task):
             submission.permit(task.id, task.run)
