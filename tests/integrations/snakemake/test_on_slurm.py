@@ -53,4 +53,4 @@ def test_each_failure_gets_its_cure_with_no_settings_even_if_snakemake_is_killed
     assert project("why", "buggy").stdout in output
     assert [project.lines(name) for name in ("slow", "hungry", "displaced")] == [["2"], ["600"], ["part", "whole"]]
     assert project.lines("ran") == ["slow", "slow"]
-    assert len(slurm.started(project)) == 8
+    wait_until(lambda: len(slurm.started(project)) == 8)  # Accounting lags.
