@@ -106,10 +106,10 @@ def has_queued_jobs(store: RunStore) -> bool:
         return True
 
 
-def submissions_of(store: RunStore) -> list[Submission]:
-    """Return the submissions of a run's jobs, which are to be deleted with it."""
+def submissions_of(store: RunStore, names: Container[str] | None = None) -> list[Submission]:
+    """Return the submissions of the named jobs of a run, or else of all its jobs."""
     added = store.jobs_added_after(0) if holds_slurm_jobs(store.run()) else ()
-    tokens = {SubmittedJob.of(job.keys[BACKEND]).submission for job in added}
+    tokens = {SubmittedJob.of(job.keys[BACKEND]).submission for job in added if names is None or job.name in names}
     return [Submission(store.state_directory, token) for token in tokens if token]
 
 

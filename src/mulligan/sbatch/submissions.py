@@ -83,6 +83,15 @@ class Submission:
         fields: dict[str, Any] = json.loads(text) if text else {}
         return Request(**fields) if fields else None
 
+    def edited_script(self) -> str | None:
+        """Return the path of the user's script, if that is no longer what was submitted."""
+        request = self.request()
+        if request is None or request.origin is None:
+            return None
+        with suppress(OSError), open(os.path.join(request.origin, request.name), "rb") as script:
+            return script.name if script.read() != self.read("script") else None
+        return None
+
     def environment(self) -> dict[str, str]:
         """Return the variables that a job of this submission had. There are none until one has failed."""
         return parse_environment(self.read("environment") or b"")

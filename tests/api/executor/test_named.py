@@ -184,7 +184,8 @@ def test_pickles_are_private_and_one_that_others_could_have_written_is_not_loade
     finally:
         os.umask(usual_mask)
     [calls] = here.path.glob(".mulligan/runs/*/calls")
-    assert {stat.S_IMODE(path.stat().st_mode) for path in [calls, *calls.rglob("*")]} == {0o600, 0o700}
+    ours = [path for path in [calls, *calls.rglob("*")] if "__pycache__" not in path.parts]  # Python makes that.
+    assert {stat.S_IMODE(path.stat().st_mode) for path in ours} == {0o600, 0o700}
     next(calls.rglob("answer.1")).chmod(0o666)
     assert named(os.getpid) != first
     calls.chmod(0o777)

@@ -6,6 +6,7 @@ from contextlib import suppress
 import click
 from msgspec.structs import replace
 
+from mulligan.adoption.intake import submissions_of
 from mulligan.cli import options, terminal
 from mulligan.cli.background import detach
 from mulligan.cli.foreground import COMMAND_LINE, RunOptions, drive_jobs
@@ -123,6 +124,11 @@ def _reset_budgets(
     terminal.say(_announcement(store, retried, causes, force))
     if archives:
         terminal.say("Attempts from now on get a new snapshot of the code.")
+    submissions = submissions_of(store, {job.name for job in retried})
+    for script in sorted({path for submission in submissions if (path := submission.edited_script())}):
+        terminal.say(
+            f"{script} has been edited, but a retry runs it as it was submitted. For the edit, submit it again."
+        )
 
 
 def _hand_over_to_controller(ledger: Ledger, store: RunStore, run_options: RunOptions) -> None:

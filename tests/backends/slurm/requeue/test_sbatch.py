@@ -189,7 +189,8 @@ def test_a_job_that_gives_up_ends_as_under_sbatch_and_is_submitted_again_for_a_r
     wait_until(lambda: not lab("squeue", "-h", "-t", "all"))
     del project.env["ARCHIVE_TOKEN"]
     project.write("fixed")
-    project("retry")
+    project.write("job.sh", "#!/bin/bash\necho edited >> done\n")
+    assert "job.sh has been edited" in project("retry").stderr
     assert sorted(project.lines("done")) == [f"{array} {index} 3 hunter2-hunter2 e x" for index in (1, 2)]
     assert not saved.exists()
 
