@@ -154,7 +154,7 @@ class Cluster:
             name: {"backend": "kubernetes", **pool(name), **self.settings(), **pool_keys} | own[name] for name in own
         }
         defaults = {"image": IMAGE, "workdir": str(self.project.path), "ladder": list(ladder)}
-        self.project.jobs(jobs, pools=pools, defaults=defaults, params=params)
+        self.project.jobs(jobs, pools=pools, defaults=defaults, **({"params": params} if params else {}))
 
     def restore(self):
         for path in self._path("jobs", "batch/v1"), self._path("pods"):

@@ -135,7 +135,8 @@ def test_a_warning_a_preemption_and_an_oom_kill_reach_the_command_and_keep_their
         "warned": {
             "run": saves_on("USR2"),
             "resources": {"time": "1m"},
-            "warning": {"signal": "USR2", "before": "30s"},
+            # Slurm looks every 30 s, and warns that much early. Any more could come before the trap is set.
+            "warning": {"signal": "USR2", "before": "10s"},
         },
         "preempted": {"run": saves_on("TERM"), "slurm": {"partition": "spot"}, "needs": "large"},
         "large": {"run": "dd if=/dev/zero of=/dev/null bs=300M count=1"},
