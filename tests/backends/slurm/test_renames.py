@@ -14,7 +14,7 @@ OWN_ID = "${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_}${SLURM_ARRAY_TASK_ID:-$S
 RENAME = f'scontrol update "JobId={OWN_ID}" "JobName=sample|$MULLIGAN_JOB"'
 START = 'echo "$MULLIGAN_JOB" >> starts'
 # A controller that takes a job for lost after 2 s, and not 60.
-IMPATIENT = "import mulligan.backends.slurm.tracker as tracker; tracker._MAX_LAG = 2"
+IMPATIENT = "import mulligan.backends.slurm.tracker as tracker; tracker.MAX_LAG = 2"
 LOST_ANSWER = 'real "$@" >> submitted; echo "sbatch: error: Socket timed out on send/recv operation" >&2; exit 1'
 
 

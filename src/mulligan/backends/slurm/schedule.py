@@ -6,6 +6,9 @@ from math import inf
 
 from mulligan.backends.slurm.commands import SlurmCommandError
 
+# How long after a job's end accounting and the shared disk may take to show it.
+USUAL_LAG = 5.0
+MAX_LAG = 60.0
 RECOVERY_NOTICE = "Slurm answers again."
 
 _MIN_POLL_INTERVAL = 1.0

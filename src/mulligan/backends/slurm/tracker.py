@@ -19,14 +19,12 @@ from mulligan.backends.slurm import classify, wrapper
 from mulligan.backends.slurm.batches import Batch, LiveAttempts, SlurmAttempt, match_reports
 from mulligan.backends.slurm.commands import SlurmCommandError, run_command
 from mulligan.backends.slurm.parsing import SlurmReport, ask_sacct, ask_squeue, combine_reports, format_indices
+from mulligan.backends.slurm.schedule import MAX_LAG, USUAL_LAG
 from mulligan.model.evidence import Cause, Verdict
 
 _Reports = Mapping[tuple[str, int], SlurmReport]  # By the name of a batch, and an index in it.
 
 _NO_NODE_LEFT_REASONS = ("ReqNodeNotAvail", "Nodes required", "BadConstraints")
-# How long after a job's end accounting and the shared disk may take to show it.
-_USUAL_LAG = 5.0
-_MAX_LAG = 60.0
 
 
 class _Accounting(Struct, frozen=True):
@@ -146,7 +144,7 @@ class QueueTracker:
         for attempt in departed:
             assert attempt.batch
             waited = _DepartedJob(self._attempts, attempt, attempt.batch, accounting).conclude(remembered_batches)
-            if waited is not None and waited < _USUAL_LAG:
+            if waited is not None and waited < USUAL_LAG:
                 self.expects_news = True
 
     def _ask_accounting(self, attempts: Sequence[SlurmAttempt]) -> _Accounting:
@@ -258,14 +256,14 @@ class _DepartedJob:
             return 0
         has_vanished_while_running = report is None and record.started and not record.ended
         if self._is_record_late() or (has_vanished_while_running and not accounting.is_down):
-            return _MAX_LAG
+            return MAX_LAG
         if not accounting.is_enabled or (report and report.is_from_sacct):
             return 0
         needs_canceller = report is not None and report.state == "CANCELLED"  # Only accounting says who it was.
         if accounting.is_down:
             only_accounting_knows = needs_canceller or (report is None and (record.signal or not record.ended))
             return inf if only_accounting_knows and not self._attempt.is_cancelled else 0
-        return _MAX_LAG if needs_canceller else _USUAL_LAG
+        return MAX_LAG if needs_canceller else USUAL_LAG
 
     def _is_record_late(self) -> bool:
         """Return whether the shared disk has yet to show the end of the wrapper's record.

@@ -17,6 +17,7 @@ from mulligan.backends.slurm.commands import SlurmCommandError
 from mulligan.backends.slurm.parsing import SlurmReport, ask_sacct, combine_reports, parse_number
 from mulligan.backends.slurm.requeue.queue import QueuedJob
 from mulligan.backends.slurm.requeue.tasks import Task
+from mulligan.backends.slurm.schedule import MAX_LAG, USUAL_LAG
 from mulligan.backends.slurm.schema import parse_signal_option
 from mulligan.backends.slurm.wrapper import WrapperRecord
 from mulligan.model.evidence import Cause, Evidence, Verdict
@@ -24,9 +25,6 @@ from mulligan.model.resources import Resources
 from mulligan.sbatch.arguments import header_of, last_value
 from mulligan.sbatch.submissions import Submission
 
-# How long after a run's end accounting and the shared disk may take to show it.
-_USUAL_LAG = 5.0
-_MAX_LAG = 60.0
 _ASKED_FOR = "DUE TO JOB REQUEUE"
 CANCELLED = Verdict(Cause.CANCELLED, "it was cancelled in Slurm")
 _REQUEUED = Verdict(Cause.PREEMPTED, "it was requeued, by its own script or by hand")
@@ -115,8 +113,8 @@ class Run:
         self.task.missing_since = self.task.missing_since or time.time()
         waited = time.time() - self.task.missing_since
         if self.job is None:
-            return accounting.is_down or waited < (_MAX_LAG if row and row.nodes else _USUAL_LAG)
-        return accounting.is_enabled and waited < _USUAL_LAG
+            return accounting.is_down or waited < (MAX_LAG if row and row.nodes else USUAL_LAG)
+        return accounting.is_enabled and waited < USUAL_LAG
 
     def report(self, accounting: Accounting) -> SlurmReport | None:
         """Return what Slurm says of this run, if anything."""
