@@ -46,6 +46,13 @@ class Process:
         self.reads_its_program = False  # As in `python - <<EOF`, where the pipe carries code and no data.
 
 
+def current_umask() -> int:
+    """Return this process's umask. The only way to read it is to set it, so for that moment it is a strict one."""
+    umask = os.umask(0o077)
+    os.umask(umask)
+    return umask
+
+
 def describe(pids: Iterable[int]) -> list[Process]:
     """Describe those of these processes that are alive."""
     describe_one = _describe_from_proc if has_proc() else _describe_from_psutil

@@ -66,26 +66,64 @@ def test_a_run_with_a_controller_is_left_alone_and_once_is_silent_when_nothing_i
     assert project.lines("ran") == ["a"]
 
 
-def test_a_run_gets_its_paths_and_umask_back_under_cron_but_no_other_value_is_kept(project):
-    project.write("bin/tool", '#!/bin/sh\necho "$SCRATCH $(umask)" > seen')
-    project.env |= {"PATH": f"{project.path}/bin:{project.env['PATH']}", "SCRATCH": "/tmp/scratch"}
-    project.env |= {"PLAIN_NAME": "hunter2", "ENCODED": "/hunter2+Zm9v/YmFy", "API_TOKEN": "/tmp/hunter2"}
-    project.jobs({"a": {"run": until("go")}, "b": {"run": 'test -n "$SCRATCH"; tool', "needs": "a"}})
+def state_files_with(project, text):
+    return [path for path in (project.path / ".mulligan").rglob("*") if path.is_file() and text in path.read_bytes()]
+
+
+def test_a_run_gets_its_environment_and_umask_back_under_cron(project):
+    project.write("bin/tool", "#!/bin/sh\numask > seen; env >> seen")
+    project.env |= {"PATH": f"{project.path}/bin:{project.env['PATH']}", "GENOME": "hg19", "ENVIRONMENT": "prod"}
+    project.env |= {"BASH_FUNC_module%%": "() { echo loaded >> seen; }", "SLURM_JOB_ID": "7"}
+    project.jobs({"a": {"run": until("go")}, "b": {"run": "tool; bash -c module", "needs": "a"}})
     project("run", "jobs.yaml", "--once", umask=0o027)
     project.write("go")
     use_crons_environment(project)
+    project.env["DRY_RUN"] = "1"
     project("resume")
-    assert project.lines("seen") == ["/tmp/scratch 0027"]
-    files = [path for path in (project.path / ".mulligan").rglob("*") if path.is_file()]
-    assert [path for path in files if b"hunter2" in path.read_bytes()] == []
+    seen = set(project.lines("seen"))
+    assert {"0027", "GENOME=hg19", "ENVIRONMENT=prod", "loaded"} <= seen
+    assert seen.isdisjoint({"SLURM_JOB_ID=7", "DRY_RUN=1"})
 
 
-def test_a_variable_that_cron_lacks_is_named_and_nothing_runs_with_a_blank(project):
-    project.env["SAMPLE"] = "a"
-    leave_unfinished(project, "jobs", 'echo "$SAMPLE" > seen')
+@pytest.mark.parametrize("ending", [["resume"], ["cancel"], ["run", "jobs.yaml", "--fresh"]])
+def test_a_secret_is_never_kept_and_any_other_value_only_privately_until_the_run_ends(project, ending):
+    project.env |= {"PLAIN_NAME": "plain-value", "API_TOKEN": "/tmp/hunter2"}
+    leave_unfinished(project, "jobs", "true")
+    assert state_files_with(project, b"hunter2") == []
+    assert [path.stat().st_mode & 0o777 for path in state_files_with(project, b"plain-value")] == [0o600]
     use_crons_environment(project)
-    assert "SAMPLE" in project("resume", "--once", expect=2).stderr
+    project(*ending)
+    assert state_files_with(project, b"plain-value") == []
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "command"),
+    [
+        ("API_TOKEN", "hunter2hunter2", 'echo "$API_TOKEN" > seen'),
+        ("DATABASE_URL", "postgres://me:hunter2@db.example/prod", "env > seen"),
+    ],
+    ids=["a token that the command names", "a URL that any program may read"],
+)
+def test_a_secret_that_cron_lacks_is_named_and_nothing_runs_without_it(project, name, value, command):
+    project.env[name] = value
+    leave_unfinished(project, "jobs", command)
+    use_crons_environment(project)
+    assert name in project("resume", "--once", expect=2).stderr
     assert not project.has("seen")
+    project.env[name] = value
+    project("resume")
+    assert value in project.read("seen")
+
+
+def test_a_run_that_had_ended_keeps_its_environment_when_it_is_detached_again(project):
+    project.env["GENOME"] = "hg19"
+    project.jobs({"a": {"run": "true"}})
+    project("run", "jobs.yaml")
+    project.jobs({"a": {"run": until("go")}})
+    project("run", "jobs.yaml", "--detach")
+    assert state_files_with(project, b"hg19")
+    project.write("go")
+    wait_until(lambda: states(project) == ["succeeded"])
 
 
 def test_a_setting_that_the_run_lacked_does_not_reach_it_and_the_path_of_a_key_does(project):
@@ -98,21 +136,21 @@ def test_a_setting_that_the_run_lacked_does_not_reach_it_and_the_path_of_a_key_d
     assert "GOOGLE_APPLICATION_CREDENTIALS=/tmp/key.json" in project.lines("seen")
 
 
-def test_a_single_command_is_collected_but_not_retried_without_a_variable_that_it_had(project):
-    project.env["GENOME"] = "hg19"
+def test_a_single_command_is_collected_but_not_retried_without_a_secret_that_it_had(project):
+    project.env["API_TOKEN"] = "hunter2"
     for name, ending in ("good", "true"), ("bad", "test -e fixed"):
-        command = f"env | grep GENOME >> {name}; {until('go')}; {ending}"
+        command = f"env | grep API_TOKEN >> {name}; {until('go')}; {ending}"
         project("run", "--once", "--name", name, "--delay", "0s", "--", "sh", "-c", command, input="")
-    del project.env["GENOME"]
+    del project.env["API_TOKEN"]
     project("resume", "--once")
     project.write("go")
     project.wait_for_rest()
     project.write("fixed")
-    assert '"bad" was run with other values of GENOME' in project("resume", expect=2).stderr
+    assert '"bad" was run with other values of API_TOKEN' in project("resume", expect=2).stderr
     assert states(project) == ["succeeded", "running"]
-    project.env["GENOME"] = "hg19"
+    project.env["API_TOKEN"] = "hunter2"
     project("resume")
-    assert project.lines("bad") == ["GENOME=hg19"] * 2
+    assert project.lines("bad") == ["API_TOKEN=hunter2"] * 2
 
 
 def test_a_run_that_accepts_jobs_is_not_replaced_by_a_run_of_its_settings_file(project):

@@ -19,6 +19,7 @@ from mulligan.detached import open_privately
 from mulligan.ledger.directory import choose_state_directory, make_state_directory
 from mulligan.model.errors import InputError
 from mulligan.model.exit_statuses import BAD_INPUT_STATUS
+from mulligan.processes import current_umask
 from mulligan.sbatch.arguments import CommandLine, asks_to_wait, find_script, forbids_requeue, header_of, last_value
 from mulligan.sbatch.controller_lock import ensure_controller
 from mulligan.sbatch.options import read_options
@@ -103,8 +104,6 @@ class _Call:
         return None
 
     def _request(self, own_options: dict[str, str], header: bytes) -> Request:
-        umask = os.umask(0)
-        os.umask(umask)
         is_file = self._path is not None and os.path.isfile(self._path)
         return Request(
             options=self._line.options,
@@ -112,7 +111,7 @@ class _Call:
             origin=os.path.realpath(os.path.dirname(self._path or "")) if is_file else None,
             arguments=self._line.arguments,
             directory=os.getcwd(),
-            umask=umask,
+            umask=current_umask(),
             variables={
                 name: value if re.fullmatch(_SET_BY_SLURM, name) else None for name, value in self._environment.items()
             },

@@ -90,6 +90,7 @@ def supersede(store: RunStore) -> None:
         run.state = RunState.CANCELLED
         run.ended = time.time()
         store.save_run(run)
+        store.layout.remove_private_environment()
 
 
 def require_idle(store: RunStore, purpose: str) -> None:

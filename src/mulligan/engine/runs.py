@@ -218,7 +218,7 @@ def continue_run(
     try:
         difference = require_variables(store, variables, takes_new_values)
         bundle_snapshots.ensure_snapshots(store, plan)
-        saved_environment.save(store)
+        saved_environment.save(store, plan)
     except BaseException:
         lease.close()
         raise
@@ -260,7 +260,7 @@ def _with_snapshots(ledger: Ledger, store: RunStore, lease: Lease, plan: Plan) -
     """Take a new run's snapshots of its code, which is too slow for a transaction. If that fails, remove the run."""
     try:
         bundle_snapshots.bundle_store(store).pin(bundle_snapshots.take_snapshots(store, plan))
-        saved_environment.save(store)
+        saved_environment.save(store, plan)
     except BaseException:
         lease.close()
         ledger.remove(store)

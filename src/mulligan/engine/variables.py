@@ -150,10 +150,24 @@ def environment_digest(masks_secrets: bool = True) -> int:
     return digest([(name, _masked(name, value)) for name, value in items] if masks_secrets else items)
 
 
-def work_variables() -> dict[str, int]:
-    """Return a digest of each variable that is set and that a program might take as a parameter."""
+def work_variables(includes_tokens: bool = True) -> dict[str, int]:
+    """Return a digest of each variable that is set and that a program might take as a parameter.
+
+    A token is a variable whose whole value is a secret, unlike a URL with a password in it.
+    """
     names = (name for name, value in os.environ.items() if value and _affects_the_work(name, starts_a_path=False))
-    return {name: _value_digest(name) for name in names if not is_session_variable(name)}
+    digests = {name: _value_digest(name) for name in names if not is_session_variable(name)}
+    return {name: digest for name, digest in digests.items() if includes_tokens or digest != _ANY_VALUE}
+
+
+def holds_a_secret(name: str, value: str) -> bool:
+    """Return whether all or part of a variable's value looks like a secret."""
+    return _masked(name, value) != value
+
+
+def is_supplied_variable(name: str) -> bool:
+    """Return whether an attempt gets a variable from mulligan, its scheduler or its shell."""
+    return re.fullmatch(_SUPPLIED_VARIABLES, name) is not None
 
 
 def is_session_variable(name: str) -> bool:
@@ -193,7 +207,7 @@ def _affects_the_work(name: str, starts_a_path: bool) -> bool:
 
     One of the login's counts only at the start of a path, where a blank would lead to another directory.
     """
-    if re.fullmatch(_SUPPLIED_VARIABLES, name):
+    if is_supplied_variable(name):
         return False
     return not re.fullmatch(_LOGIN_VARIABLES, name) or name == "USER" or starts_a_path
 
@@ -210,6 +224,7 @@ def _value_digest(name: str) -> int:
     return digest(name, masked)
 
 
+@lru_cache(maxsize=1024)
 def _masked(name: str, value: str) -> str:
     """Return a variable's value with any secrets in it masked."""
     if re.fullmatch(_ONLY_LOOKS_SECRET, f"{name}={value}"):

@@ -52,8 +52,17 @@ class Layout:
 
     @property
     def environment(self) -> str:
-        """The file with the variables that `resume` gives back to the run."""
+        """The file with the paths and settings that `resume` gives back to the run."""
         return f"{self.directory}/environment.json"
+
+    @property
+    def private_environment(self) -> str:
+        """The file with the run's other variables, which is deleted when the run ends."""
+        return f"{self.directory}/private-environment.json"
+
+    def remove_private_environment(self) -> None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            os.unlink(self.private_environment)
 
     @property
     def checkpoints(self) -> str:

@@ -59,12 +59,18 @@ class Lease:
         self.close()
 
     def close(self) -> None:
-        """Release the lease and the file lock. If the run is shared, publish it as it has been left."""
+        """Release the lease and the file lock.
+
+        A run that has ended needs its private variables no more. One that is shared is published as it has been left.
+        """
         if self._is_closed:
             return
         self._is_closed = True
         with suppress(StateError):
             self.release()
+            run = self._store.run()
+            if run.ended and run.generation == self._generation:
+                self._store.layout.remove_private_environment()
         sharing.publish_if_possible(self._store)
         os.close(self._lock)
 

@@ -43,9 +43,7 @@ _RECEIVE_SIZE = 4096
 _NAME_BYTES = 6
 _CONTAINER_REMOVAL_TIME = 30.0
 
-# The only way to read the umask is to set it. That is done at import, before other threads could create files.
-_UMASK = os.umask(0o077)
-os.umask(_UMASK)
+_UMASK = processes.current_umask()  # It is read at import, before other threads could create files.
 
 
 class SupervisorClient:

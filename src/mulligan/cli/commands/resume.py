@@ -53,14 +53,21 @@ _STATUSES_BY_SEVERITY = (0, BUSY_STATUS, 1, BAD_INPUT_STATUS)
 )
 @options.state
 @click.option("--in-process", is_flag=True, hidden=True)
+@click.option("--in-batch-job", is_flag=True, hidden=True)
 @click.option("--accepted-fd", type=int, hidden=True)
 def resume(
-    once: bool, quiet: bool, run_name: str | None, state: str | None, in_process: bool, accepted_fd: int | None
+    once: bool,
+    quiet: bool,
+    run_name: str | None,
+    state: str | None,
+    in_process: bool,
+    in_batch_job: bool,
+    accepted_fd: int | None,
 ) -> None:
     """Drive every unfinished run of this state directory.
 
-    A run that has a controller is left alone. Each of the others gets back the PATH and the other paths that it was
-    run with, so this works from cron. If there is nothing to do, it prints nothing.
+    A run that has a controller is left alone. Each of the others gets back the environment that it was run with,
+    less its secrets, so this works from cron. If there is nothing to do, it prints nothing.
 
     \b
     Examples:
@@ -72,7 +79,7 @@ def resume(
             store = ledger.store_of(choose_run(ledger, run_name))
             if accepted_fd is not None:
                 raise SystemExit(_control_detached(ledger, store, accepted_fd))
-            raise SystemExit(_control(ledger, store, once, quiet))
+            raise SystemExit(_control(ledger, store, once, quiet, in_batch_job))
         records = unfinished_runs(ledger, run_name)
         if not run_name:
             require_nearby(ledger, records, "resume", state)
@@ -120,8 +127,10 @@ class _Controllers:
             if is_driven(store, store.run()):
                 return BUSY_STATUS
             saved = saved_environment.load(store)
+            switches = {"--once": self._once, "--in-batch-job": _is_in_a_batch_job()}
+            arguments = controller_arguments(store, self._quiet) + [name for name, is_on in switches.items() if is_on]
             process = subprocess.Popen(
-                detached.command_line([*controller_arguments(store, self._quiet), *(["--once"] if self._once else [])]),
+                detached.command_line(arguments),
                 stdin=subprocess.DEVNULL,
                 env=saved.restored(),
                 umask=saved.umask,
@@ -137,6 +146,11 @@ class _Controllers:
         self._signal_number = number
         for process in self._running:
             process.send_signal(number)
+
+
+def _is_in_a_batch_job() -> bool:
+    """Return whether this is a Slurm batch job, as under scrontab, whose end kills every process that it started."""
+    return "SLURM_JOB_ID" in os.environ and os.environ.get("ENVIRONMENT") == "BATCH"
 
 
 def _report(ledger: Ledger, store: RunStore, status: int, once: bool, quiet: bool) -> int:
@@ -162,7 +176,7 @@ def _report(ledger: Ledger, store: RunStore, status: int, once: bool, quiet: boo
 # The process that drives one run.
 
 
-def _control(ledger: Ledger, store: RunStore, once: bool, quiet: bool) -> int:
+def _control(ledger: Ledger, store: RunStore, once: bool, quiet: bool, in_batch_job: bool) -> int:
     """Drive a run to its end, or do what is due in it, and return the exit status."""
     started = time.time()
     try:
@@ -172,7 +186,7 @@ def _control(ledger: Ledger, store: RunStore, once: bool, quiet: bool) -> int:
         if names := saved_environment.load(store).differing():
             return _collect_without_launching(store, names, once)
         _drive_if_unfinished(ledger, store, once, quiet)
-        while once and _is_in_a_batch_job() and _wait_for_local_attempts(store, started):
+        while once and in_batch_job and _wait_for_local_attempts(store, started):
             _drive_if_unfinished(ledger, store, once, quiet)
     except BusyError:
         return BUSY_STATUS
@@ -180,9 +194,9 @@ def _control(ledger: Ledger, store: RunStore, once: bool, quiet: bool) -> int:
 
 
 def _collect_without_launching(store: RunStore, names: Sequence[str], once: bool) -> int:
-    """Record the end of a single command that lacks some of its variables. Its retry would be other work."""
+    """Record what has ended in a run that lacks some of its variables. A new attempt would be other work."""
     reconcile_run(store)
-    if store.run().state is RunState.SUCCEEDED:
+    if store.run().source.is_single_command and store.run().state is RunState.SUCCEEDED:
         discard_spool(store)
     if store.run().ended or (once and store.live_attempts()):
         return exit_status_of(store)
@@ -202,6 +216,7 @@ def _drive_if_unfinished(ledger: Ledger, store: RunStore, once: bool, quiet: boo
 def _control_detached(ledger: Ledger, store: RunStore, accepted_fd: int) -> int:
     """Drive the run that `--detach` has handed over, and return the exit status. Its output goes to a log."""
     with OpenRun.resume(ledger, store, COMMAND_LINE) as run:
+        saved_environment.save(store, run.plan)  # A run that had ended lost part of it, when it was handed over.
         observer = DetachedProgress(store.name, len(run.plan.jobs), accepted_fd)
         _drive(run, Mode.UNTIL_DONE, observer)
     if observer.has_accepted:  # Otherwise the command that is still waiting shows this.
@@ -216,11 +231,6 @@ def _drive(run: OpenRun, mode: Mode, observer: Observer) -> None:
     run.drive(mode, observer, recorded_input(store).for_run(store) if is_single_command else None)
     if is_single_command and store.run().state is RunState.SUCCEEDED:
         discard_spool(store)
-
-
-def _is_in_a_batch_job() -> bool:
-    """Return whether this is a Slurm batch job, as under scrontab, whose end kills every process that it started."""
-    return "SLURM_JOB_ID" in os.environ and os.environ.get("ENVIRONMENT") == "BATCH"
 
 
 def _wait_for_local_attempts(store: RunStore, since: float) -> bool:
