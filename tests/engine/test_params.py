@@ -119,10 +119,12 @@ def share_an_intermediate(project):
 
 def test_a_night_does_not_succeed_with_a_file_that_another_is_still_writing(project):
     first = share_an_intermediate(project)
+    first.kill()
+    first.wait()
     project("run", "jobs.yaml", "--once", "--param", "night=2")
     wait_until(lambda: project.has("made-2"))
     project.write("use-1")
-    assert first.wait() == 1
+    project("run", "jobs.yaml", "--param", "night=1", expect=1)
     assert "another run has written" in project("status", "--run", "night=1").stdout
 
 

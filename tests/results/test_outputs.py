@@ -250,6 +250,20 @@ def test_no_attempt_starts_while_another_runs_attempt_holds_its_output(project, 
     assert (project.lines("o"), project.kept()) == (["second", "second"], ["first\nfirst\n"])
 
 
+@pytest.mark.slow
+def test_two_runs_that_share_an_output_take_turns_and_each_reads_its_own(project):
+    make = {"run": "echo $MULLIGAN_RUN | tee -a ran > shared", "outputs": ["shared"]}
+    use = {"run": f"touch begun; {until('go')}; cp shared $MULLIGAN_RUN.out", "needs": "make"}
+    project.jobs({"make": make, "use": use})
+    first = project.start("run", "jobs.yaml", "--name", "first")
+    wait_until(lambda: project.has("begun"))
+    second = project.start("run", "jobs.yaml", "--name", "second")
+    assert 'the run "first" (id:1) wrote its output "shared"' in second.stderr.readline()
+    project.write("go")
+    assert (first.wait(), second.wait()) == (0, 0)
+    assert project.lines("ran") == project.lines("first.out") + project.lines("second.out") == ["first", "second"]
+
+
 def test_a_job_that_is_renamed_while_it_runs_does_not_start_again(project, run):
     job = {"run": f"echo x >> ran; {until('go')}; touch o", "outputs": ["o"]}
     project.jobs({"old": job})

@@ -20,6 +20,7 @@ from mulligan.engine.results.removed_rows import RemovedRows
 from mulligan.engine.results.staleness import CheckMode, StalenessCheck
 from mulligan.engine.results.versions import Versions
 from mulligan.engine.sync import sync_jobs
+from mulligan.ledger.lease import is_driven
 from mulligan.ledger.records import AttemptRecord, JobRecord, OutputRecord
 from mulligan.ledger.run_store import RunStore
 from mulligan.model.jobs import Job, Plan
@@ -40,7 +41,7 @@ class Obstacle(Struct, frozen=True):
     """An Obstacle says why a job's outputs cannot be cleared now, so that it cannot be launched."""
 
     reason: str
-    holding_run: int | None = None  # The id of the run whose attempt holds one. Without it, waiting would not help.
+    holding_run: int | None = None  # The id of the run that holds one. Without it, waiting would not help.
     advice: str = CONFLICT_ADVICE
 
 
@@ -136,6 +137,12 @@ class ResultTracker:
                 return Obstacle(printable(self._describe_rival(rival, output)), holding_run=rival.run_id)
         if job.spec.keeps_outputs:
             return None
+        for output in outputs:
+            user = None if output.is_merged else self._earlier_run_using(output)
+            if user:
+                path = self.paths.relative(output.path)
+                reason = f'the run "{user.name}" (id:{user.id}) wrote its output "{path}", and is not over'
+                return Obstacle(printable(reason), holding_run=user.id)
         is_retry = record.attempts > record.granted_after
         used_up = self.versions.used_up_files(record) if is_retry else []
         if used_up:
@@ -145,6 +152,20 @@ class ResultTracker:
         conflict = self._conflicts.find_in_plan(job, outputs) if job.added_id else None
         conflict = conflict or self._conflicts.find_on_disk(job, record, outputs)
         return Obstacle(printable(conflict)) if conflict else None
+
+    def _earlier_run_using(self, output: Output) -> RunStore | None:
+        """Return an earlier run whose controller is at work, and would have to make this output again if it were taken.
+
+        Only the later of two runs waits, so they cannot wait for each other.
+        """
+        writer = self._store.files.last_writer(output.path)
+        if writer is None or writer.run_id >= self._store.id or writer.contents is None:
+            return None
+        other = self._store.other(writer.run_id)
+        if other is None:
+            return None
+        run = other.run()
+        return other if not (run.ended or run.superseded) and is_driven(other, run) else None
 
     def can_submit_ahead(self, node: JobNode, pool: Pool) -> bool:
         """Return whether a job can wait for its parents in a backend's queue. It cannot if they write its table."""
