@@ -221,6 +221,21 @@ def test_a_variable_that_the_code_names_makes_a_call_again_and_no_other_does(mod
         assert (named(fit)[0], named(lambda: os.environ["MODE"])) == (mode, mode)
 
 
+def test_a_variable_whose_name_is_computed_makes_a_call_again_but_a_copy_of_them_all_does_not(here, monkeypatch):
+    def fit(prefix):
+        assert dict(os.environ) == os.environ.copy()
+        return os.getenv(f"{prefix}_RATE"), os.getpid()
+
+    monkeypatch.setenv("UNREAD", "old")
+    unset = named(fit, "FIT")
+    monkeypatch.setenv("FIT_RATE", "0.1")
+    first = named(fit, "FIT")
+    monkeypatch.setenv("UNREAD", "new")
+    assert (unset[0], first[0], named(fit, "FIT")) == (None, "0.1", first)
+    monkeypatch.setenv("FIT_RATE", "0.2")
+    assert named(fit, "FIT")[0] == "0.2"
+
+
 def test_a_pool_that_an_earlier_program_named_can_be_renamed(here):
     for name, command in ("old", "echo 1 >> ran"), ("new", "echo 2 >> ran"), ("old", "echo 3 >> ran"):
         with mulligan.Executor(name="kept", pools={name: {}}) as pool:

@@ -75,9 +75,8 @@ class Calls:
         if not self._is_named:
             keys["sources"] = None  # Its pickle is deleted when it ends, so it must never be found stale.
         number = self._number(label, call.identity, keys | self._variables.digests(call.variables))
-        # A call that has been outdated is passed over, so that even its live attempt is not adopted.
-        versions = (f"{number}.{version}" if version else number for version in count())
-        number = next(each for each in versions if not self._store.is_outdated(f"{label}.{each}"))
+        if self._is_named:
+            number = self._current_version(label, number)
         call_id = f"{label}.{number}"
         return self.run.submit(
             f"{label}/{number}",
@@ -144,6 +143,14 @@ class Calls:
         if not self._is_named:
             return str(place)
         return digest if place == 1 else f"{digest}-{place}"
+
+    def _current_version(self, label: str, number: str) -> str:
+        """Return a call's number, passing over each outdated version, so that not even its attempt is adopted."""
+        digests = self._variables.digests([name for name, value in os.environ.copy().items() if value])
+        versions = (f"{number}.{version}" if version else number for version in count())
+        current = next(each for each in versions if not self._store.is_outdated(f"{label}.{each}", digests))
+        self._store.record_environment(f"{label}.{current}", digests)
+        return current
 
     def _note(self, outcome: JobOutcome, is_call: bool) -> None:
         """Take in what a job's outcome means for later ones."""

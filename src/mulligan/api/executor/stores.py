@@ -6,6 +6,7 @@ To load a pickle is to run code. So the files are private, and one that another 
 import base64
 import hmac
 import io
+import json
 import os
 import pickle
 import pkgutil
@@ -87,17 +88,24 @@ class CallStore(ABC):
     def forget_start(self, call_id: str) -> None:  # noqa: B027
         """Note that a call has ended, so that it can be cancelled if it is made again."""
 
-    def is_outdated(self, call_id: str) -> bool:
-        """Return whether a call has imported a module that was not foreseen, and which has changed since."""
-        try:
-            records = Path(self._path(call_id, "imports")).read_bytes().split(b"\0")[:-1]
-        except FileNotFoundError:
-            return False
-        imports = (os.fsdecode(record).split(" ", 1) for record in set(records))
-        return any(
-            not os.path.isfile(path) or worker.source_digest(Path(path).read_bytes()) != digest
-            for digest, path in imports
-        )
+    def is_outdated(self, call_id: str, digests: Mapping[str, int]) -> bool:
+        """Return whether a call has imported a module, or looked up a variable, that has changed since.
+
+        These are the ones that its code does not spell out. `digests` are those of the variables that are set now.
+        """
+        imports = (record.split(" ", 1) for record in self._records(call_id, "imports"))
+        for digest, path in imports:
+            if not os.path.isfile(path) or worker.source_digest(Path(path).read_bytes()) != digest:
+                return True
+        names = self._records(call_id, "lookups")
+        earlier = map(json.loads, self._records(call_id, "environments")) if names else ()
+        return any(each.get(name) != digests.get(name) for each in earlier for name in names)
+
+    def record_environment(self, call_id: str, digests: Mapping[str, int]) -> None:
+        """Add to the environments that a call has been asked for in. Its answer may come from any of them."""
+        records = self._records(call_id, "environments")
+        if (record := json.dumps(digests)) not in records:
+            self._write(self._path(call_id, "environments"), *(f"{each}\0".encode() for each in [*records, record]))
 
     def discard_answer(self, call_id: str, outcome: JobOutcome) -> None:
         """Mark the answer of a job's last attempt as of no use."""
@@ -111,6 +119,13 @@ class CallStore(ABC):
 
     def _path(self, *parts: str) -> str:
         return os.path.join(self._directory, *parts)
+
+    def _records(self, call_id: str, name: str) -> set[str]:
+        """Return the whole records in one of a call's files, each of which ends with a null."""
+        try:
+            return set(os.fsdecode(Path(self._path(call_id, name)).read_bytes()).split("\0")[:-1])
+        except FileNotFoundError:
+            return set()
 
     def _answer_path(self, call_id: str, outcome: JobOutcome) -> str:
         """Return where an answer is. Each attempt has its own, so that an earlier one's is never taken for it."""

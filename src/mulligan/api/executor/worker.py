@@ -20,7 +20,7 @@ from importlib.util import spec_from_file_location
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Iterator, Sequence
     from types import CodeType
     from typing import IO, Any
 
@@ -56,10 +56,13 @@ def answer_in_file() -> None:
             os.fsync(file.fileno())
         os.replace(file.name, answer_path)
 
+    def append(name: str, text: str) -> None:
+        with open(f"{directory}/{name}", "ab", opener=open_privately) as file:
+            file.write(os.fsencode(f"{text}\0"))
+
     def record(imported: Import) -> None:
         _, path, digest = imported
-        with open(f"{directory}/imports", "ab", opener=open_privately) as file:
-            file.write(os.fsencode(f"{digest} {path}\0"))
+        append("imports", f"{digest} {path}")
 
     try:
         os.makedirs(f"{directory}/{CLAIM}", 0o700, exist_ok=True)
@@ -73,6 +76,7 @@ def answer_in_file() -> None:
         change_environment(request["variables"])
         if request["is_named"]:
             _record_imports(request, record)
+            _record_lookups(lambda name: append("lookups", name))
         _answer(request, stream, send)
 
 
@@ -306,6 +310,31 @@ def _record_imports(request: dict[str, Any], record: Callable[[Import], None]) -
         return loader.source_to_code(source, loader.path)
 
     SourceFileLoader.get_code = get_code  # type: ignore[assignment, method-assign]
+
+
+def _record_lookups(record: Callable[[str], None]) -> None:
+    """Record each variable that any Python code looks up, whether or not it is set.
+
+    To copy the environment is to look up every variable in order, and that says nothing of which are used.
+    """
+    recorded: set[str] = set()
+    being_copied: list[str] = []  # In reverse.
+
+    class Environment(type(os.environ)):  # type: ignore[misc]
+        def __iter__(self) -> Iterator[str]:
+            names = list(super().__iter__())
+            being_copied[:] = reversed(names)
+            return iter(names)
+
+        def __getitem__(self, name: str) -> Any:
+            if being_copied[-1:] == [name]:
+                del being_copied[-1:]
+            elif name not in recorded:
+                recorded.add(name)
+                record(name)
+            return super().__getitem__(name)
+
+    os.environ.__class__ = Environment
 
 
 def is_installed(path: str) -> bool:
