@@ -55,7 +55,7 @@ def test_the_jobs_keys_win_then_the_pools_then_the_script(project):
 
 def test_an_arrays_limit_holds_back_no_other_job(project):
     jobs = plan(project, "--array=1-2%1", {"array": {"script": "job.sh"}, "other": {"run": "true"}}, pools=SLURM).jobs
-    assert [planned.spec.ladder[0].pool.max_running for planned in jobs] == [1, 1, None]
+    assert [planned.spec.max_running for planned in jobs] == [1, 1, None]
 
 
 def test_a_table_replaces_the_array_only_if_it_gives_the_index(project):

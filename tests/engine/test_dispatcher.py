@@ -17,6 +17,11 @@ def test_max_running_limits_the_live_attempts_of_a_pool(world):
     assert [time for _, time in world.launched()] == [0, 0, 1]
 
 
+def test_max_running_of_a_table_holds_back_only_its_own_rows(world):
+    world.drive({"t": {"each": [1, 2, 3], "max_running": 2}, "other": {}})
+    assert dict(world.launched()) == {"t/1": 0, "t/2": 0, "other": 0, "t/3": 1}
+
+
 def test_launch_interval_spaces_the_launches_of_a_pool(world):
     world.drive({"t": {"each": [1, 2, 3]}}, pools={"paced": {"launch_interval": "30s"}})
     assert [time for _, time in world.launched()] == [0, 30, 60]

@@ -117,7 +117,7 @@ def test_a_command_that_yaml_cuts_or_joins_is_pointed_out(project, run, words):
 
 def test_mail_types_add_up_and_other_options_replace():
     lines = ["--mail-type=begin", "--mail-type=NONE --qos=a", "--mail-type END,BEGIN", "--qos=b"]
-    job = sbatch.read_directives("s", "".join(f"#SBATCH {line}\n" for line in lines)).job
+    job = sbatch.read_directives("s", "".join(f"#SBATCH {line}\n" for line in lines))
     assert job["slurm"].plain() == {"options": {"mail-type": "BEGIN,END", "qos": "b"}}
 
 

@@ -103,6 +103,7 @@ class Launch(Struct, frozen=True):
     growth: GrowthSteps = NO_GROWTH  # The larger limits that it may be given while it runs, if the backend can do that.
     # What the job is known by in any run, so that staging can set aside what it published before. Blank if it need not.
     publisher: str = ""
+    max_running: int | None = None  # For a backend that `throttles_tables`, the most rows of its table to run at once.
 
 
 class Queued(Struct, frozen=True):

@@ -2,7 +2,8 @@
 
 A job is held, which is a state that it keeps until something changes, if its table seems wholly broken or the run has
 spent its `max_cost`. It is only delayed during an outage, while the first rows of its table show how much memory they
-need, or while the live attempts are expected to spend what is left.
+need, while as many of its table's rows are live as `max_running` allows, or while the live attempts are expected to
+spend what is left.
 """
 
 from collections import Counter, deque
@@ -77,6 +78,8 @@ class AdmissionControl:
 
     def must_delay(self, node: JobNode, now: float) -> bool:
         """Return whether a ready job must wait for now, although it is not held."""
+        if self._is_throttled(node):
+            return True
         if pause := self._reason_to_delay(node):
             self._last_delayed = node
             if self._pause is None:
@@ -240,6 +243,13 @@ class AdmissionControl:
             first = next(iter(breaker.alike_failures.values()))
             return f"no row of {first.spec_name} has succeeded, and several failed alike ({first.evidence})"
         return None
+
+    def _is_throttled(self, node: JobNode) -> bool:
+        """Return whether a row must wait for one of its table's attempts to end, because of `max_running`."""
+        job = node.job
+        if job.spec.max_running is None or job.spec.is_throttled_by_backend or not job.table:
+            return False
+        return self._live_by_table[job.table] >= job.spec.max_running
 
     def _reason_to_delay(self, node: JobNode) -> Pause | None:
         """Return why a job must wait for attempts that are live, if it must. Outages are dealt with apart."""

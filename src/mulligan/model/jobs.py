@@ -103,6 +103,8 @@ class JobSpec(Struct, frozen=True):
     logs: tuple[str, ...] = ()  # Files that it logs to, which are diagnosed too. They are written like `outputs`.
     programs: tuple[str, ...] = ()  # The words of its command that may name a file that it runs, relative to `workdir`.
     reruns: bool = True  # The job runs again when it is stale.
+    max_running: int | None = None  # The most rows of its table that may run at once.
+    is_throttled_by_backend: bool = False  # The backend takes all the rows at once, and keeps to `max_running` itself.
 
     def variables(self, values: tuple[str, ...]) -> dict[str, str]:
         """Return a row's values by variable name, under every spelling of each column, and the run's params."""

@@ -98,3 +98,4 @@ class BackendCapabilities(Struct, frozen=True):
     # Without a shared disk, this describes the disk of a job in a pool, given the job's settings for the backend.
     own_disk: Callable[[Pool, Mapping[str, Any]], OwnDisk] | None = None
     watches_attempts: bool = False  # Without a shared disk, it sees to a launch's `warning` and `stall` by itself.
+    throttles_tables: bool = False  # It can queue all of a table's rows, and run only `Launch.max_running` at once.

@@ -65,16 +65,13 @@ class DirectiveRewriter:
         self._folder = folder
         self._defaults = _keys(top.get("defaults"))
         self._pools = _keys(top.get("pools")) or {source.backend or "local": YamlNode(None, "pools")}
-        self._limited_pools: dict[str, YamlNode] = {}  # Those that an array's `%` needs.
         self._calls: dict[tuple[str, ...], ScriptCall | None] = {}
 
     def rewrite_file(self) -> dict[str, YamlNode]:
-        """Rewrite every job in place, add any pools that their arrays need, and return the top level."""
+        """Rewrite every job in place, and return the top level."""
         jobs = _keys(self._top.get("jobs"))
         for name, job in jobs.items():
             jobs[name] = self.rewrite_job(job)
-        if self._limited_pools:
-            self._add_limited_pools()
         return self._top
 
     def rewrite_job(self, job: YamlNode) -> YamlNode:
@@ -121,19 +118,16 @@ class DirectiveRewriter:
         """Combine the job's own keys with those that its script's lines give. The job's own take precedence."""
         script = sbatch.read_directives(self._folder.show(call.word), call.text)
         own = dict(job.mapping())
-        from_script = {name: node for name, node in script.job.items() if name != "workdir"}
+        from_script = {name: node for name, node in script.items() if name != "workdir"}
         from_script[_SLURM] = self._slurm_settings(from_script[_SLURM], job, pools)
         if _SLURM in own and isinstance(own[_SLURM].value, dict):
             own[_SLURM] = _with_options_by_name(own[_SLURM])
         if "each" in from_script and not self._takes_array(job, command, call):
             del from_script["each"]
             del from_script["env"]
-        elif script.max_running:
-            own.pop("pool", None)
-            own["ladder"] = self._limited_ladder(job, pools, script.max_running)
-        changes_directory = "workdir" in script.job and not self._own_or_default(job, "workdir")
+        changes_directory = "workdir" in script and not self._own_or_default(job, "workdir")
         if changes_directory:
-            from_script["workdir"] = script.job["workdir"]
+            from_script["workdir"] = script["workdir"]
         if command.key == "run":
             path = call.word if call.is_located and not changes_directory else call.path
             own["run"] = _runnable_command(command, call, path)
@@ -203,29 +197,6 @@ class DirectiveRewriter:
         settings = {name: node for name, node in from_script.mapping().items() if name not in decided}
         settings["options"] = options_node.with_value(_keys(inherited.get("options")) | options)
         return from_script.with_value(settings)
-
-    def _limited_ladder(self, job: YamlNode, pools: list[str], max_running: YamlNode) -> YamlNode:
-        """Return the job's ladder with pools that run at most that many tasks: copies, if other jobs may use them."""
-        is_only_job = len(_keys(self._top.get("jobs"))) == 1
-        ladder = self._own_or_default(job, "pool", "ladder") or YamlNode(None, "ladder")
-        steps = []
-        for name, step in zip(pools, ladder.items(), strict=True):
-            new_name = name if is_only_job else f"{name}-{job.key}"
-            pool = _keys(self._pools[name])
-            limit = max_running
-            if "max_running" in pool and pool["max_running"].value:
-                limit = min(max_running, pool["max_running"], key=YamlNode.whole_number)
-            self._limited_pools[new_name] = YamlNode(pool | {"max_running": limit}, new_name, job.file, job.line)
-            steps.append(job.with_value(_keys(step) | {"pool": YamlNode(new_name, "pool", job.file, job.line)}))
-        return YamlNode(steps, "ladder", job.file, job.line)
-
-    def _add_limited_pools(self) -> None:
-        pools = {name: YamlNode(node.value, name, node.file, node.line) for name, node in self._pools.items()}
-        self._top["pools"] = YamlNode(pools | self._limited_pools, "pools")
-        has_default_pool = self._own_or_default(YamlNode(None, "jobs"), "pool", "ladder")
-        if len(pools) == 1 and not has_default_pool:
-            # The other jobs did not have to name the only pool, and still need not.
-            self._top["defaults"] = YamlNode(self._defaults | {"pool": YamlNode(next(iter(pools)), "pool")}, "defaults")
 
 
 def _keys(node: YamlNode | None) -> dict[str, YamlNode]:

@@ -22,6 +22,7 @@ from mulligan.model.settings import (
     DURATION,
     TEXT,
     TEXT_OR_LIST,
+    WHOLE_NUMBER,
     JsonSchema,
     Key,
     any_of,
@@ -349,6 +350,11 @@ JOB_KEYS = {
         "A [dsub tasks file](../guide/dsub.md), or `[FILE, M-N]`, in place of `each`.", _keep_node, TEXT_OR_LIST
     ),
     "allow_empty": JobKey("`true` if the job's table may have no rows.", _alone(YamlNode.boolean), BOOLEAN),
+    "max_running": JobKey(
+        "The most rows of the job's table that run at once, in all pools together.",
+        lambda node, _: node.whole_number(minimum=1),
+        WHOLE_NUMBER,
+    ),
     "needs": JobKey(
         "The jobs that must succeed first. A table's name stands for all of its rows.",
         _alone(_read_distinct_texts),

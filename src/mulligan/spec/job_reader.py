@@ -113,6 +113,7 @@ class JobBuilder:
             staging=replace(staging, has_own_workdir=True) if self._is_dsub_command else staging,
             programs=self._programs(written),
             reruns=not runs_once if settings.rerun is None else settings.rerun,
+            is_throttled_by_backend=bool(written.max_running) and self._can_backend_throttle(ladder),
         )
         check_checkpoints(spec, self._pools.backends, node)
         return self._with_bundle(spec, node) if spec.bundle or source.bundle else spec
@@ -153,6 +154,12 @@ class JobBuilder:
             advice = f'Give it a "pool" or a "ladder" of: {listed(self._pools.by_name)}.'
             raise node.error(f"job {quoted(node.key)} must say where it runs. {advice}")
         return ladder
+
+    def _can_backend_throttle(self, ladder: Ladder) -> bool:
+        """Return True if one backend sees every row, and `max_wait` would not count the time that it keeps one back."""
+        backend = ladder[0].pool.backend
+        is_alike = all(step.pool.backend == backend and step.pool.max_wait is None for step in ladder)
+        return is_alike and self._pools.backends[backend].throttles_tables
 
     def _with_arguments(self, command: Command, ladder: Ladder) -> Command:
         """Give an sbatch script the arguments that followed it on the command line."""

@@ -38,13 +38,6 @@ _HEADER_LENGTH = 64 * 1024
 _INDEX_RANGE = r"(\d{1,9})(?:-(\d{1,9})(?::([1-9]\d{0,8}))?)?"
 
 
-class ScriptSettings(Struct, frozen=True):
-    """What a script's `#SBATCH` lines say."""
-
-    job: dict[str, YamlNode]  # The keys of a job that would say the same.
-    max_running: YamlNode | None  # The limit after an array's `%`.
-
-
 class _Array(Struct, frozen=True):
     """An `--array`. Each of its tasks becomes a job of its own, which sees the variables that it would have seen."""
 
@@ -87,25 +80,24 @@ def as_jobs_file(file: str, text: str) -> dict[str, YamlNode]:
         raise input_error(f"an sbatch script must start with a first line such as #!/bin/bash.{advice}", file, 1)
     if re.search(r"(?m)^#PBS\b", text) and not re.match(_HEADER, text):
         raise input_error("mulligan cannot read #PBS lines. Write them as #SBATCH lines.", file, 1)
-    settings = read_directives(file, text)
+    keys = read_directives(file, text)
     name = printable(os.path.splitext(os.path.basename(file))[0])
-    output = "slurm-%A_%a.out" if "each" in settings.job else "slurm-%j.out"
+    output = "slurm-%A_%a.out" if "each" in keys else "slurm-%j.out"
     defaults = {"script": file, "slurm": {"options": {"job-name": os.path.basename(file), "output": output}}}
-    job = merged(_node_in(file, defaults, name), _node_in(file, settings.job, name))
-    pool = {"backend": "slurm", "max_running": settings.max_running}
-    return _node_in(file, {"name": name, "pools": {"slurm": pool}, "jobs": {name: job}}, "").mapping()
+    job = merged(_node_in(file, defaults, name), _node_in(file, keys, name))
+    pools = {"slurm": {"backend": "slurm"}}
+    return _node_in(file, {"name": name, "pools": pools, "jobs": {name: job}}, "").mapping()
 
 
-def read_directives(file: str, text: str) -> ScriptSettings:
+def read_directives(file: str, text: str) -> dict[str, YamlNode]:
     """Turn a script's `#SBATCH` lines into job keys. Each node has the line of the option that it came from."""
     options = _final_options(options_in_script(file, text))
     job: dict[str, Any] = {"workdir": options.pop("chdir", None)}
-    max_running = None
     if array_node := options.pop("array", None):
         array = array_node.parsed(_parse_array)
         job |= {"each": array.indices, "env": array.env}
-        if array.max_running:
-            max_running = YamlNode(array.max_running, "max_running", file, array_node.line)
+        if array.max_running.strip("0"):  # To sbatch, %0 means no limit.
+            job["max_running"] = array_node.with_value(array.max_running)
     slurm: dict[str, Any] = {key: options.pop(option) for option, key in _SLURM_KEYS.items() if option in options}
     is_memory_per_cpu = "mem-per-cpu" in options and "mem" not in options
     if is_memory_per_cpu:
@@ -115,7 +107,7 @@ def read_directives(file: str, text: str) -> ScriptSettings:
         advice = "to use another cluster, remove this and set SLURM_CLUSTERS in the environment."
         raise options["clusters"].error(advice)
     job["slurm"] = {**slurm, "options": options}
-    return ScriptSettings(_node_in(file, job, "").mapping(), max_running)
+    return _node_in(file, job, "").mapping()
 
 
 def _final_options(written: Iterator[YamlNode]) -> dict[str, YamlNode]:

@@ -1,9 +1,11 @@
 """What a job is given: sbatch scripts, several nodes, setup lines and input."""
 
 import sys
+from itertools import accumulate
 
 import pytest
 
+from support import wait_until
 from support.slurm_lab import pool
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(300)]
@@ -48,6 +50,32 @@ def test_each_task_of_a_scripts_array_is_retried_alone(project, slurm):
     project("run", "job.sh")
     assert sorted(project.lines("ran")) == ["2 of 3", "4 of 3", "6 of 3"]
     assert [path.read_text() for path in project.path.glob("slurm-*_6.out")] == ["6 of 3\n"]
+
+
+def test_a_throttled_array_is_one_array_whose_retries_keep_its_id_and_its_throttle(project, slurm):
+    script = """
+        #!/bin/sh
+        #SBATCH --array=1-4%2
+        echo "+ $SLURM_ARRAY_JOB_ID" >> events
+        [ "$SLURM_ARRAY_TASK_ID$MULLIGAN_ATTEMPT" != 11 ] || { echo - >> events; exit 75; }
+        until [ -e go ]; do sleep 0.1; done
+        echo - >> events
+    """
+    project.write("job.sh", script)
+    project("run", "job.sh", "--once", "--delay", "0s")
+    [array] = set(slurm.queue("%F"))
+    assert f"{array}_4" in slurm.queue("%i")
+    wait_until(lambda: project.has("events") and project.lines("events").count(f"+ {array}") == 3)
+    wait_until(
+        lambda: project("run", "job.sh", "--once", "--delay", "0s") and len(project.history("job/1", "cause")) == 2
+    )
+    assert sorted(slurm.queue("%i")) == [f"{array}_{task}" for task in (2, 3, 4)]
+    project.write("go", "")
+    project("run", "job.sh")
+    events = project.lines("events")
+    assert set(events) == {f"+ {array}", "-"}
+    assert max(accumulate(-1 if event == "-" else 1 for event in events)) == 2
+    assert {path.name for path in project.path.glob("slurm-*")} == {f"slurm-{array}_{task}.out" for task in range(1, 5)}
 
 
 def test_a_script_made_from_a_sites_template(project, slurm):

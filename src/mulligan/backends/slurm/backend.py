@@ -23,6 +23,7 @@ from mulligan.backends.base import (
 )
 from mulligan.backends.files import make_directory
 from mulligan.backends.slurm import classify, images
+from mulligan.backends.slurm.arrays import task_id
 from mulligan.backends.slurm.batches import LiveAttempts, SlurmAttempt, load_unsent_keys, save_unsent_keys
 from mulligan.backends.slurm.cluster import ClusterCache, ClusterInfo
 from mulligan.backends.slurm.commands import SlurmCommandError
@@ -148,7 +149,7 @@ class SlurmBackend(Backend):
         """Hand new attempts to the submitter."""
         for launch in launches:
             debug.hide(launch.env)
-            attempt = SlurmAttempt(launch.handle, is_unsent=True)
+            attempt = SlurmAttempt(launch.handle, task_id=task_id(launch), is_unsent=True)
             self._track(attempt)
             has_stdin = self.context.stdin is not None
             self._submitter.add(attempt, replace(launch, stdin_file=self._share_stdin()) if has_stdin else launch)

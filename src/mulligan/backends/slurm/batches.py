@@ -51,6 +51,8 @@ class Batch(Struct, eq=False):
     own_exclusions: str | None = None  # The user's --exclude, while mulligan excludes other nodes as well.
     job: str | None = None  # Slurm's id for it, once Slurm is known to have taken it.
     doubted_since: float | None = None  # Since when every poll has found it waiting with an invalid account or QOS.
+    table: str | None = None  # The table that its members are rows of.
+    max_running: int | None = None  # The most members that Slurm runs at once.
 
     @classmethod
     def create(cls, backend_directory: str, readable_name: str, is_array: bool) -> "Batch":
@@ -192,6 +194,7 @@ class SlurmAttempt(Struct, eq=False):
     has_started: bool = False
     is_cancelled: bool = False  # The engine has asked for that.
     was_requeued: bool = False  # A site can override --no-requeue.
+    task_id: int | None = None  # Its index in the user's own --array, until it is given to sbatch.
     is_unsent: bool = False  # For certain, so that it needs no claim to keep it from starting.
     last_queued: tuple[str, str | None] | None = None  # The id and the reason in its latest `Queued` update.
 

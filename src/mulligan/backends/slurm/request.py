@@ -55,7 +55,13 @@ def group_by_parents(
         yield SubmitGroup(attempts, list(common_parents), array)
     for parents, siblings in by_parents.items():
         for start in range(0, len(siblings), max_array_size):
-            yield SubmitGroup(dict(enumerate(siblings[start : start + max_array_size])), list(parents))
+            yield SubmitGroup(_numbered(siblings[start : start + max_array_size], max_array_size), list(parents))
+
+
+def _numbered(attempts: Sequence[SlurmAttempt], max_array_size: int) -> dict[int, SlurmAttempt]:
+    """Give attempts their indices. The tasks of a script's own array keep theirs, so that squeue shows the same."""
+    own = {each.task_id: each for each in attempts if each.task_id is not None and each.task_id < max_array_size}
+    return own if len(own) == len(attempts) else dict(enumerate(attempts))
 
 
 def format_dependency(group: SubmitGroup) -> str:
@@ -139,7 +145,8 @@ def batch_options(batch: Batch, group: SubmitGroup, settings: SlurmSettings) -> 
         f"--error={messages_path}",
     ]
     if batch.is_array:
-        options.append(f"--array={format_indices(batch.members)}")
+        throttle = f"%{batch.max_running}" if batch.max_running else ""
+        options.append(f"--array={format_indices(batch.members)}{throttle}")
     on_parents = format_dependency(group)
     dependency = _join_with_commas(on_parents, settings.options.get("dependency"))
     if dependency:

@@ -44,7 +44,7 @@ _UNLIMITED_VALUES = {"mem": "0+[a-z]*", "time": "[0:-]+|-1|unlimited|infinite"}
 _REFUSED_DEPENDENCIES = {
     "singleton": "would hold nothing back, since each attempt has a name of its own in Slurm."
     " Remove it, and order the jobs with `needs`.",
-    "aftercorr": "would pair the wrong tasks, since mulligan numbers its arrays itself. Write afterok, or use `needs`.",
+    "aftercorr": "may pair the wrong tasks, since mulligan makes its own arrays. Write afterok, or use `needs`.",
 }
 _SIGNAL = re.compile(r"(?:(?P<flags>[RB]{1,2}):)?(?:SIG)?(?P<name>[A-Z][A-Z0-9]*|[0-9]+)(?:@(?P<lead>[0-9]+))?", re.I)
 _DEFAULT_SIGNAL_LEAD = 60
@@ -206,5 +206,6 @@ CAPABILITIES = BackendCapabilities(
     runs_images=True,
     software_keys=("setup",),
     submits_ahead=True,
+    throttles_tables=True,
     shares_a_disk=True,
 )

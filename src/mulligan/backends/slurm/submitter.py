@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from mulligan.backends.base import Launch, Notice, Queued
 from mulligan.backends.slurm import classify, wrapper
+from mulligan.backends.slurm.arrays import ArrayIds, Throttles
 from mulligan.backends.slurm.batches import Batch, BatchMember, LiveAttempts, SlurmAttempt
 from mulligan.backends.slurm.cluster import ClusterInfo
 from mulligan.backends.slurm.commands import SlurmCommandError, sbatch
@@ -65,6 +66,7 @@ class Submitter:
         self._directory = directory
         self._waiting: dict[SlurmAttempt, Launch] = {}
         self._limits: defaultdict[object, SubmitLimit] = defaultdict(SubmitLimit)
+        self._array_ids = ArrayIds(directory)
         self._announced_limits: set[str] = set()
 
     def add(self, attempt: SlurmAttempt, launch: Launch) -> None:
@@ -82,10 +84,15 @@ class Submitter:
         may not have been taken, it raises SlurmCommandError.
         """
         has_submitted = False
-        while groups := [group for group in self._ready_groups(cluster) if self._room_for(self._first_launch(group))]:
-            for group in groups:
-                room = self._room_for(self._first_launch(group))
+        is_trying = bool(self._waiting)
+        while is_trying:
+            is_trying = False
+            throttles = Throttles(self._attempts.by_key.values())
+            for group in list(self._ready_groups(cluster)):
+                launch = self._first_launch(group)
+                room = throttles.take(launch, min(len(group.attempts), self._room_for(launch)))
                 if room:
+                    is_trying = True
                     has_submitted |= self._try_to_submit(group.limited_to(room), cluster, may_avoid_nodes=True)
                     self._attempts.flush()
         return has_submitted
@@ -196,7 +203,8 @@ class Submitter:
         launches = {index: self._waiting[attempt] for index, attempt in group.attempts.items()}
         parents = [f"{parent.batch.id}/{parent.index}" for parent in group.parents if parent.batch]
         corresponding_batch = group.corresponding_array.id if group.corresponding_array else None
-        script = wrapper.write_script(batch.directory, launches, settings, parents, corresponding_batch)
+        array_id = self._array_ids.of(launch)
+        script = wrapper.write_script(batch.directory, launches, settings, parents, corresponding_batch, array_id)
         nodes_declare_disk = cluster.limits(settings).disk is not None
         options = job_options(resources, settings, excluded_nodes, nodes_declare_disk)
         batch.save()
@@ -212,6 +220,8 @@ class Submitter:
         job_id = re.search(r"(?m)^(\d+)(?:;\S+)?$", answer)
         batch.job = job_id[1] if job_id else None
         batch.save()
+        if batch.job and not array_id:
+            self._array_ids.save(launch, batch.job)
         batch.make_checkpoint_directories()
         self._mark_submitted(group, batch)
 
@@ -219,7 +229,7 @@ class Submitter:
         """Return a new batch whose manifest describes the group. It is not saved yet."""
         first = self._first_launch(group)
         array = group.corresponding_array
-        is_array = len(group.attempts) > 1 or array is not None
+        is_array = list(group.attempts) != [0] or array is not None
         table = first.table if is_array else None
         batch = Batch.create(self._directory, settings.options.get("job-name") or table or first.job, is_array)
         for index, attempt in group.attempts.items():
@@ -232,6 +242,8 @@ class Submitter:
                 corresponding_parent=array.members[index].key if array else None,
                 checkpoint=launch.checkpoint and os.path.relpath(launch.checkpoint, batch.directory),
             )
+        batch.table = first.table
+        batch.max_running = first.max_running
         parent_batches = [array, *(parent.batch for parent in group.parents)]
         batch.after = [parent.handle.key for parent in group.parents]
         batch.reads = list({parent_batch.id for parent_batch in parent_batches if parent_batch})

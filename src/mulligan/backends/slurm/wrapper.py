@@ -40,7 +40,7 @@ _BASH_VARIABLES = ("UID", "EUID", "PPID", "GROUPS", "RANDOM", "SECONDS", "LINENO
 _PATTERN_VALUES = {
     "j": "${SLURM_JOB_ID}",
     "J": "${SLURM_JOB_ID}",
-    "A": "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}",
+    "A": "${m_array_job}",
     "a": "${m_array_task:-4294967294}",  # That is Slurm's own value for a job that is not an array.
     "N": "${SLURMD_NODENAME}",
     "u": "${SLURM_JOB_USER:-$USER}",
@@ -147,11 +147,13 @@ def write_script(
     settings: SlurmSettings,
     parents: Sequence[str],
     corresponding_batch: str | None,
+    array_id: str | None = None,
 ) -> str:
     """Write all that the wrapper reads for a batch, and return the path of the script to submit.
 
     `launches` are by index. Each of `parents` is `BATCH/INDEX`. If there is a `corresponding_batch`, each launch also
-    waits for the member of that batch which has its own index.
+    waits for the member of that batch which has its own index. `array_id` is the id to show as that of their array, if
+    not the batch's own.
     """
     _write_task_files(directory, launches, settings)
     for log_folder in {os.path.dirname(launch.handle.log) for launch in launches.values()}:
@@ -169,6 +171,7 @@ def write_script(
         tasks_per_file=str(_TASKS_PER_FILE),
         has_parents=bool(parents or corresponding_batch),
         corresponding_batch=corresponding_batch or "",
+        array_job=array_id or "",
         is_awaited=any(launch.is_awaited for launch in launches.values()),
         name=settings.options.get("job-name") or "",
         warning=parse_signal_option(settings.options.get("signal")).for_script or "",
@@ -232,8 +235,8 @@ def _task_settings(launch: Launch, settings: SlurmSettings) -> str:
     command = (*_STRICT_SHELL, launch.command) if isinstance(launch.command, str) else launch.command
     variables = join(f"{name}={value}" for name, value in launch.env.items() if name not in _BASH_VARIABLES)
     command = with_unexportable_variables(command, launch.env)
-    if "SLURM_ARRAY_TASK_ID" in launch.env:  # A task of the user's own array, which may be retried as a plain job.
-        variables += ' "SLURM_ARRAY_JOB_ID=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}"'
+    if "SLURM_ARRAY_TASK_ID" in launch.env:  # A task of the user's own array, whose retries are in other jobs.
+        variables += ' "SLURM_ARRAY_JOB_ID=$m_array_job"'
     paths = assignments(
         log=launch.handle.log,
         stdout=separate_stdout_path(launch, settings) or launch.handle.log,

@@ -7,6 +7,7 @@ m_max_grace=600 # Seconds. Slurm's own KILL usually follows its TERM much sooner
 
 # Load this attempt's own settings.
 m_index=${SLURM_ARRAY_TASK_ID:-0}
+m_array_job=${m_array_job:-${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}}
 if ! . "$m_batch/tasks.$((m_index / m_tasks_per_file))"; then
     # The project has been moved. From 23.02, Slurm makes the directories of a job's output again, so remove them.
     if [[ ! -e $m_batch/job.sh ]] && rm -- "$m_batch/$m_index.out"; then

@@ -71,7 +71,7 @@ def job_keys(resources: Mapping[str, Any], threads: int, settings: Mapping[str, 
     if cluster != os.environ.get("SLURM_CLUSTERS"):
         options["clusters"] = cluster  # It is refused, with what to do instead.
 
-    directives = sbatch.read_directives("slurm_extra", f"#SBATCH {resources.get('slurm_extra', '')}").job
+    directives = sbatch.read_directives("slurm_extra", f"#SBATCH {resources.get('slurm_extra', '')}")
     extra = directives["slurm"].plain()
     slurm_keys = slurm | extra | {"options": _given(options) | extra["options"]}
     keys = {"resources": _given(sizes) | directives["resources"].plain(), "slurm": slurm_keys}

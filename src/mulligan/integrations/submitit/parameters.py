@@ -57,7 +57,7 @@ def job_keys(slurm: Mapping[str, Any], usual: JobSpec, folder: Path, python: str
     if any(pool.settings.get("partition") for pool in pools):  # One for the job would replace that of every step.
         options.pop("partition", None)
     lines = (f"#SBATCH --{name.replace('_', '-')}{_as_value(value)}" for name, value in options.items())
-    written = sbatch.read_directives("submitit's parameters", "\n".join(lines)).job
+    written = sbatch.read_directives("submitit's parameters", "\n".join(lines))
     resources = written["resources"].plain()
     if gpus := slurm.get("num_gpus", slurm.get("gpus_per_node")):
         resources["gpus"] = gpus
