@@ -3,7 +3,8 @@
 import pytest
 from engine.scripted import Outcome, killed
 
-from mulligan.ledger.documents import job_documents, size_to_ask_for
+from mulligan.ledger.documents import job_documents
+from mulligan.ledger.size_advice import advise_run
 from mulligan.model.evidence import Cause
 from mulligan.model.resources import GIB, HOUR
 
@@ -79,11 +80,12 @@ def test_a_growth_is_recorded_once_and_is_paid_for_from_its_own_time(world):
     assert attempt["cost"] == pytest.approx(4 + 8 + 16)
 
 
-@pytest.mark.parametrize(("peak", "advice"), [(3.9, None), (5, "memory: 8G")])
+@pytest.mark.parametrize(("peak", "advice"), [(3.9, []), (5, ["memory: 8G"])])
 def test_more_memory_is_advised_only_if_the_request_was_too_little(world, peak, advice):
     world.script["a"] = [Outcome(runs_for=1.5 * HOUR, peak=int(peak * GIB), grows=growing(8))]
     world.drive({"a": {"resources": SIZE}})
-    assert size_to_ask_for(world.job("a"), world.attempts("a")) == advice
+    with world.store() as store:
+        assert [each.setting for each in advise_run(store).values()] == advice
 
 
 def test_a_job_that_is_killed_at_its_ceiling_gives_up(world):

@@ -6,7 +6,8 @@ import pytest
 
 from mulligan.model.evidence import Cause
 from mulligan.model.resources import GIB, HOUR, MINUTE, Resources
-from mulligan.policy.advice import Run, advise_size
+from mulligan.policy.advice import advise_size
+from mulligan.policy.needs import Run
 
 
 def run(memory=4, peak=3, hours=1, limit=2, cpus=1, busy=1, shortage=None, succeeded=True, sampled=True, gpus=0):

@@ -38,6 +38,7 @@ class RecordedRun:
         self.state, self.name, self.price = state, "nightly", Price(cpu=1, memory=0.1)
         self.started_at = STARTED_AT
         self.source = PlanSource(".", "jobs.yaml")
+        self.most = Resources()
         self._jobs = []
 
     def job(self, name, *attempts, memory=4 * GIB, time=None, at=0, **fields):
@@ -48,12 +49,14 @@ class RecordedRun:
         records = []
         for number, attempt in enumerate(attempts, 1):
             records.append(self._attempt(number, STARTED_AT + at, **{"memory": memory, "time": time, **attempt}))
-            at = records[-1].ended - STARTED_AT
+            at = (records[-1].ended or STARTED_AT) - STARTED_AT
         self._jobs.append((job, records))
 
     def _attempt(self, number, at, memory, time, took=HOUR, cause=None, **fields):
         size = Resources(memory=memory, time=time)
         fields = {"started": at, "ended": at + took, "cost": self.price and self.price.of(size, took), **fields}
+        if not fields["ended"]:
+            fields["cost"] = None
         if cause:
             fields = {"cause": Cause(cause), "evidence": f"evidence of {cause}", **fields}
         return AttemptRecord(0, number, "key", "spot", "spot", "local", size, at, **fields)
@@ -70,7 +73,7 @@ class RecordedRun:
             STARTED_AT,
             STARTED_AT + HOUR,
         )
-        run.pools = {"spot": Pool("spot", price=self.price)}
+        run.pools = {"spot": Pool("spot", price=self.price, max=self.most)}
         with Ledger.create(self.state) as ledger, ledger.transaction():
             store = ledger.add(run)
             store.add_jobs([job for job, _ in self._jobs])

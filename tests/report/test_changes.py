@@ -1,6 +1,10 @@
+import pytest
+
 from mulligan.cli.report.changes import suggest_changes
 from mulligan.model.evidence import Refund
-from mulligan.model.resources import GIB, HOUR, MINUTE
+from mulligan.model.growth import Growth
+from mulligan.model.resources import GIB, HOUR, MIB, MINUTE, Resources
+from mulligan.model.states import JobState
 
 KILLED = {"cause": "memory"}
 
@@ -15,11 +19,104 @@ def test_a_job_is_given_the_size_that_worked(recorded):
     assert advice(recorded) == [("Raise", "sort", "memory: 8G"), ("Raise", "fit", "time: 2m")]
 
 
-def test_a_table_is_sized_for_all_but_its_outliers(recorded):
+def test_a_table_is_sized_for_all_of_its_rows_and_told_what_most_need(recorded):
     for row in range(40):
         recorded.job(f"align/{row}", KILLED, {"memory": 64 * GIB, "peak_memory": (5 if row else 50) * GIB})
-        recorded.job(f"call/{row}", *([{"peak_memory": 3 * GIB}] if row else [KILLED, {"memory": 8 * GIB}]))
-    assert advice(recorded) == [("Raise", "align", "memory: 6G")]
+    [change] = suggest_changes(recorded.snapshot())
+    assert change.setting == "memory: 64G"
+    assert "All but 1 fit in 8G." in change.reason
+
+
+def test_only_a_rare_outlier_is_told_to_ask_for_more(recorded):
+    for row in range(100):
+        recorded.job(f"call/{row}", *([{"peak_memory": 3 * GIB}] if row != 7 else [KILLED, {"memory": 8 * GIB}]))
+    [change] = suggest_changes(recorded.snapshot())
+    assert (change.setting, change.jobs, change.is_for_some_rows) == ("memory: 8G", [7], True)
+
+
+def test_rows_that_ask_for_different_amounts_are_advised_apart(recorded):
+    recorded.job("fit/a", KILLED, {"memory": 8 * GIB})
+    recorded.job("fit/b", {"peak_memory": 30 * GIB}, memory=32 * GIB)
+    recorded.job("fit/c", KILLED, {"memory": 128 * GIB}, memory=64 * GIB)
+    changes = suggest_changes(recorded.snapshot())
+    assert [(change.jobs, change.setting) for change in changes] == [([2], "memory: 128G"), ([0], "memory: 8G")]
+    assert all(change.is_for_some_rows for change in changes)
+
+
+@pytest.mark.parametrize(
+    ("attempt", "settings"),
+    [
+        ({"peak_memory": 5 * GIB}, ["memory: 8G"]),
+        ({"peak_memory": GIB, "took": 1}, ["memory: 16G"]),  # Too brief for its peak to be believed.
+        ({"peak_memory": GIB}, []),
+        ({"peak_memory": GIB, "took": 1, "lesson": None}, []),  # Its step gave it more, and not for a need.
+    ],
+)
+def test_a_row_that_was_launched_larger_counts(recorded, attempt, settings):
+    lesson = {"memory": 16 * GIB, "lesson": "with 16G, which it needed in an earlier run"}
+    recorded.job("fit/a", {**lesson, "peak_memory": MIB, "took": HOUR})
+    recorded.job("fit/b", {**lesson, **attempt})
+    assert [setting for *_, setting in advice(recorded)] == settings
+
+
+def test_one_missed_peak_discredits_those_of_its_siblings(recorded):
+    recorded.job("fit/a", KILLED, {"memory": 8 * GIB, "peak_memory": MIB})
+    recorded.job("fit/b", {"memory": 16 * GIB, "peak_memory": MIB, "lesson": "with 16G"})
+    assert advice(recorded) == [("Raise", "fit", "memory: 16G")]
+
+
+def test_a_running_row_that_has_grown_needs_more_than_it_had(recorded):
+    growth = Growth(recorded.started_at, Resources(memory=4 * GIB), Resources(memory=8 * GIB))
+    recorded.job("fit/a", {"peak_memory": GIB})
+    recorded.job("fit/b", {"memory": 8 * GIB, "grown": (growth,), "ended": None}, state=JobState.RUNNING)
+    [change] = suggest_changes(recorded.snapshot())
+    assert (change.more_than, change.setting) == ("4G of memory", "memory: 8G")
+
+
+def test_a_job_that_resumed_needs_the_time_of_all_its_attempts(recorded):
+    resumed = {"cause": "timeout", "refund": Refund.PROGRESS}
+    recorded.job("fit", resumed, resumed, resumed, {"time": 2 * HOUR}, time=HOUR)
+    assert advice(recorded) == [("Raise", "fit", "time: 6h")]
+
+
+def test_a_limit_that_was_only_just_met_is_not_advised(recorded):
+    recorded.job("fit", {"cause": "timeout"}, {"time": 2 * HOUR, "took": 2 * HOUR - 5}, time=HOUR)
+    assert advice(recorded) == [("Raise", "fit", "time: 3h")]
+
+
+def test_a_limit_of_the_programs_own_is_not_cured_by_a_request(recorded):
+    recorded.job("java", {**KILLED, "fingerprint": "heap", "peak_memory": GIB})
+    recorded.job(
+        "curl", {"cause": "timeout", "fingerprint": "slow", "took": 5}, {"time": 2 * HOUR, "took": 5}, time=HOUR
+    )
+    assert advice(recorded) == []
+
+
+def test_a_shortage_that_an_edit_has_mended_is_forgotten(recorded):
+    recorded.job("fit", {**KILLED, "version": "old"}, {"version": "new", "peak_memory": 3 * GIB})
+    assert advice(recorded) == []
+
+
+def test_automatic_memory_is_kept_and_is_not_blamed_on_the_request(recorded):
+    cut = {"memory": GIB, "is_sized_down": True}
+    recorded.job("roomy/a", {**KILLED, **cut}, {"peak_memory": 2 * GIB}, memory=64 * GIB)
+    recorded.job("tight/a", {**KILLED, **cut}, KILLED, {"memory": 8 * GIB})
+    recorded.job("plain/a", {**KILLED, **cut}, {"memory": 4 * GIB}, memory=None)
+    assert advice(recorded) == [("Raise", "tight", "memory: auto 8G")]
+
+
+@pytest.mark.parametrize(("most", "setting"), [(6 * GIB, "memory: 6G"), (4 * GIB, None)])
+def test_advice_stays_within_the_pool(recorded, most, setting):
+    recorded.most = Resources(memory=most)
+    recorded.job("fit", KILLED)
+    [change] = suggest_changes(recorded.snapshot())
+    assert (change.more_than, change.setting) == ("4G of memory", setting)
+
+
+def test_an_amount_is_never_rounded_down(recorded):
+    recorded.job("sort", KILLED, {"memory": 1050 * MIB}, memory=525 * MIB)
+    recorded.job("fit", {"cause": "timeout"}, time=12 * HOUR + 10 * MINUTE, memory=None)
+    assert sorted(setting for *_, setting in advice(recorded)) == ["memory: 1050M", "time: 24h20m"]
 
 
 def test_a_size_that_has_been_raised_since_is_left_alone(recorded):
@@ -30,15 +127,31 @@ def test_a_size_that_has_been_raised_since_is_left_alone(recorded):
 def test_memory_that_went_unused_is_priced(recorded):
     recorded.job("count", {"peak_memory": 3 * GIB}, memory=64 * GIB)
     [change] = suggest_changes(recorded.snapshot())
-    assert (change.setting, change.reason) == ("memory: 4G", "It used at most 3G of 64G. The excess cost $6.00.")
+    assert (change.setting, change.reason) == ("memory: 5G", "It used at most 3G of 64G. The excess cost $5.90.")
 
 
 def test_memory_is_not_lowered_on_weak_evidence(recorded):
     recorded.job("brief", {"peak_memory": GIB, "took": 1}, memory=64 * GIB)
     recorded.job("unmeasured", {}, memory=64 * GIB)
     recorded.job("unlimited", {"peak_memory": GIB}, memory=None)
-    recorded.job("mixed/small", {"peak_memory": GIB}, memory=64 * GIB)
-    recorded.job("mixed/huge", KILLED, memory=64 * GIB)
+    assert advice(recorded) == []
+
+
+@pytest.mark.parametrize(
+    ("state", "attempts"),
+    [
+        (JobState.FAILED, [{"cause": "timeout", "peak_memory": GIB}]),
+        (JobState.FAILED, [{"cause": "error", "peak_memory": GIB}]),
+        (JobState.RUNNING, [{"ended": None}]),
+        (JobState.WAITING, []),
+        (JobState.SUCCEEDED, [{"peak_memory": 40 * GIB}]),
+        (JobState.SUCCEEDED, [{"peak_memory": GIB, "took": 1}]),
+    ],
+)
+def test_memory_is_not_lowered_while_any_row_may_need_it(recorded, state, attempts):
+    for row in range(5):
+        recorded.job(f"fit/{row}", {"peak_memory": GIB}, memory=64 * GIB)
+    recorded.job("fit/other", *attempts, state=state, memory=64 * GIB)
     assert advice(recorded) == []
 
 

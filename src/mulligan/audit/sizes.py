@@ -12,7 +12,8 @@ from mulligan.backends.slurm.history import PastAttempt
 from mulligan.backends.slurm.schema import SlurmSettings
 from mulligan.model.evidence import Cause
 from mulligan.model.resources import DAY, GIB, HOUR, MIB, MINUTE, NO_RESOURCES, Resources
-from mulligan.policy.advice import Run, SizeAdvice, advise_size
+from mulligan.policy.advice import SizeAdvice, advise_size
+from mulligan.policy.needs import Run
 
 
 class Suggestion(Struct, frozen=True):

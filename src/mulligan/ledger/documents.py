@@ -18,7 +18,6 @@ from mulligan.ledger.records import AttemptRecord, JobRecord
 from mulligan.ledger.run_store import RunStore
 from mulligan.model.evidence import Cause
 from mulligan.model.growth import describe_growth
-from mulligan.model.resources import format_resources
 from mulligan.model.states import LIVE, JobState
 from mulligan.model.text import clipped, mask, mask_document
 
@@ -81,13 +80,6 @@ def describe_values(params: Mapping[str, str], arguments: Sequence[str] = ()) ->
     words = [f"{name}={shlex.quote(value)}" for name, value in mask_document(params).items()]
     words += [mask(shlex.join(arguments), params)] if arguments else []
     return f" ({clipped(', '.join(words), _MAX_VALUES_LENGTH)})" if words else ""
-
-
-def size_to_ask_for(job: JobRecord, attempts: list[AttemptRecord]) -> str | None:
-    """Return the larger resources that a job succeeded with."""
-    if job.state is not JobState.SUCCEEDED or not attempts:
-        return None
-    return format_resources(job.grown) or None
 
 
 def describe_last_growth(attempt: AttemptRecord) -> str:

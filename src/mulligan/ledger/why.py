@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from mulligan.ledger.documents import size_to_ask_for
 from mulligan.ledger.records import AttemptRecord, JobRecord, KeptKind, KeptRecord
 from mulligan.ledger.run_store import RunStore
+from mulligan.ledger.size_advice import SizeAdviser, without_missed_peaks
 from mulligan.model.growth import describe_growth
 from mulligan.model.resources import format_duration, format_size
 from mulligan.model.states import GAVE_UP, LIVE, JobState
@@ -39,9 +39,11 @@ class Explanation(NamedTuple):
         return "\n".join(printable(line).rstrip() for line in lines)
 
 
-def explain_job(store: RunStore, job: JobRecord) -> Explanation:
-    """Return a job's headline, a table of its attempts, and any advice."""
+def explain_job(store: RunStore, job: JobRecord, adviser: SizeAdviser | None = None) -> Explanation:
+    """Return a job's headline, a table of its attempts, and any advice. That on sizes takes an `adviser`."""
     attempts = store.attempts(job)
+    size_advice = adviser.advice_for(job, attempts) if adviser else []
+    attempts = without_missed_peaks(job, attempts)
     lines = []
     if attempts:
         shows_limits = len({size.time for each in attempts for size in (each.launched_with, each.resources)}) > 1
@@ -49,7 +51,8 @@ def explain_job(store: RunStore, job: JobRecord) -> Explanation:
         lines += ["", *align_columns(rows, right=_RIGHT_ALIGNED)]
     if job.state is JobState.WAITING and (notice := store.run().notice):
         lines += ["", notice]
-    if remarks := list(_closing_remarks(store, job, attempts)):
+    remarks = [line for advice in size_advice for line in (str(advice), f"  {advice.reason}")]
+    if remarks := [*remarks, *_closing_remarks(store, job, attempts)]:
         lines += ["", *remarks]
     return Explanation(_headline_subject(job), job.state, _headline_detail(job, attempts), lines)
 
@@ -151,8 +154,6 @@ def _seconds_so_far(attempt: AttemptRecord) -> float:
 
 def _closing_remarks(store: RunStore, job: JobRecord, attempts: list[AttemptRecord]) -> Iterator[str]:
     """Yield the lines below the table: advice, staleness, files that were set aside, and hooks that failed."""
-    if size := size_to_ask_for(job, attempts):
-        yield f"Next time, ask for {size}"
     if job.state is JobState.FAILED and attempts and attempts[-1].advice and not job.could_not_launch:
         yield attempts[-1].advice
     if job.stale:

@@ -7,7 +7,7 @@ It is pure, so the time and any randomness are arguments. Every decision to retr
 - `ladder` chooses the pool, and `growth` the size. `in_place` says how far an attempt may grow while it runs.
 - `outcomes` adds what only a run has: stopped attempts, refunds, and edits under a running attempt.
 - `learning` adjusts placements and finds refunds from what other jobs have shown.
-- `advice` tells a person what to ask for next time.
+- `advice` tells a person what to ask for next time, from what `needs` finds each job to need.
 """
 
 from mulligan.policy.decide import decide, may_restart, move_on

@@ -1,56 +1,37 @@
-"""What a workload should ask for next time, going by how its jobs ran.
+"""What a workload should ask for next time, going by how all of its jobs ran.
 
-A measured peak is only a lower bound: memory is sampled, and a job that was killed never reached its peak. So a limit
-is raised to what is known to have been enough, or else doubled, and it is lowered only on several long runs.
+`why`, the report and `audit` all take their advice on sizes from `advise_size`. A limit is raised to what is known to
+have been enough, or else to a guess that is called one. It is lowered only where no job can have needed it.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from math import ceil, floor, log2
+from collections.abc import Iterable, Sequence
+from math import ceil
 
 from msgspec import Struct
 
 from mulligan.model.evidence import Cause
-from mulligan.model.resources import GIB, HOUR, MIB, MINUTE, NO_RESOURCES, Resources, format_amount
+from mulligan.model.resources import MIB, MINUTE, NO_RESOURCES, Resources, format_amount
 from mulligan.model.text import plural
 from mulligan.policy.growth import DIMENSION
+from mulligan.policy.needs import Need, Run, Runs, has_missed_peak, need_of, with_headroom
 
-_MEMORY_HEADROOM = 1.2
-_HEADROOM = 1.5  # For advice to those who have no retry to fall back on.
 _CPU_HEADROOM = 1.25
-_MIN_MEMORY = 64 * MIB
-_SIZES_PER_DOUBLING = 4
-_ROUND_TIMES = ((2 * HOUR, HOUR), (HOUR, 30 * MINUTE), (0, 5 * MINUTE))  # Above each time, the unit to round up to.
-_GROWTH = 2
 _OUTLIER_SHARE = 0.02  # So few jobs are cheaper to run again than to provide for.
 _MIN_RUNS_TO_LOWER = 3
 _MIN_SHARE_MEASURED = 0.5
 _MIN_OVERSIZE_FACTOR = 2
 _MIN_SAVED = {"memory": 256 * MIB, "time": 30 * MINUTE}
 _IDLE_CPU_SHARE = 0.01
+_NO_MORE_ALLOWED = "That is the most that is allowed there."
 
 
-class Run(Struct, frozen=True, gc=False):
-    """What one attempt was given, and what it used."""
+class KnownWork(Struct, frozen=True):
+    """Jobs that will run again as they are, such as a table's rows. A scheduler's history is only a sample of work."""
 
-    given: Resources
-    seconds: float
-    succeeded: bool = False
-    shortage: Cause | None = None  # MEMORY or TIMEOUT, if it was killed at that limit.
-    peak_memory: int = 0
-    cpu_seconds: float | None = None
-    is_well_sampled: bool = False  # Its memory was sampled often enough for the peak to be believed.
-
-    def used(self, dimension: str) -> float:
-        """Return the least that it is known to have used."""
-        return self.seconds if dimension == "time" else self.peak_memory
-
-    def is_measured(self, dimension: str) -> bool:
-        return dimension == "time" or self.is_well_sampled
-
-
-# The attempts at one piece of work, in order. Only the last can have succeeded.
-Runs = Sequence[Run]
+    dimension: str  # The one resource to advise on, since jobs that share a request for it may differ in others.
+    requested: float  # How much of it they ask for now, or 0.
+    unfinished: int = 0  # How many of them have not succeeded, including those that never started.
 
 
 class SizeAdvice(Struct, frozen=True):
@@ -60,13 +41,20 @@ class SizeAdvice(Struct, frozen=True):
     amount: int | None  # None if it needs more than it can be given.
     reason: str
     is_for_outliers: bool = False  # Only the few jobs that ran short should ask for it.
+    more_than: float | None = None  # If the need is not known, this is too little and `amount` is a guess.
+    is_less: bool = False
 
 
-def advise_size(jobs: Sequence[Runs], limits: Resources = NO_RESOURCES) -> list[SizeAdvice]:
+def advise_size(
+    jobs: Sequence[Runs], limits: Resources = NO_RESOURCES, work: KnownWork | None = None
+) -> list[SizeAdvice]:
     """Return the changes to make to a workload's request. `jobs` has the latest last, and `limits` is the most allowed.
 
     CPUs are lowered only if the runs say how many they were given, so leave that out where it cannot be changed.
     """
+    if work:
+        cause = next(cause for cause, dimension in DIMENSION.items() if dimension == work.dimension)
+        return list(filter(None, [_resize(jobs, cause, limits, work)]))
     request = jobs[-1][0].given
     cpus = _fewer_cpus([run for job in jobs for run in job], request)
     memory = _resize(jobs, Cause.MEMORY, limits)
@@ -78,81 +66,83 @@ def advise_size(jobs: Sequence[Runs], limits: Resources = NO_RESOURCES) -> list[
     return list(filter(None, [cpus, memory, time]))
 
 
-def memory_to_request(peak: float, headroom: float = _MEMORY_HEADROOM) -> int:
-    """Add headroom to a peak, and round it up to a size that a person would write: 4G, 5G, 6G, 7G, 8G, 10G."""
-    size = max(peak * headroom, _MIN_MEMORY)
-    unit: int = 2 ** floor(log2(size)) // _SIZES_PER_DOUBLING
-    if size > GIB:
-        unit = max(unit, GIB // 2)
-    return ceil(size / unit) * unit
-
-
-def _with_headroom(dimension: str, used: float) -> int:
-    """Return a round amount to request for a job that used so much."""
-    if dimension == "memory":
-        return memory_to_request(used, _HEADROOM)
-    seconds = max(used * _HEADROOM, 1)
-    unit = next(unit for start, unit in _ROUND_TIMES if seconds > start)
-    return ceil(seconds / unit) * unit
-
-
-def _resize(jobs: Sequence[Runs], cause: Cause, limits: Resources) -> SizeAdvice | None:
-    """Advise more of a resource or less. A few shortages that the request has since outgrown only set a floor."""
+def _resize(jobs: Sequence[Runs], cause: Cause, limits: Resources, work: KnownWork | None = None) -> SizeAdvice | None:
+    """Advise more of a resource or less. Shortages that the request has since outgrown only set a floor."""
     dimension = DIMENSION[cause]
-    requested = jobs[-1][0].given.get(dimension) or 0
-    more = _more(jobs, cause, limits)
-    if more and not (more.is_for_outliers and more.amount and more.amount <= requested):
+    requested = work.requested if work else jobs[-1][0].given.get(dimension) or 0
+    more = _more(jobs, cause, limits.get(dimension), work)
+    # A history does not show what the script now asks for, so only a few old shortages are taken to be mended.
+    if more and not ((work or more.is_for_outliers) and more.amount and more.amount <= requested):
         return more
-    minimum = (more.amount or 0) if more else 0
-    return _less(jobs, dimension, requested, minimum)
-
-
-def _more(jobs: Sequence[Runs], cause: Cause, limits: Resources) -> SizeAdvice | None:
-    """Advise enough of a resource for every job, if any was killed for the lack of it."""
-    dimension = DIMENSION[cause]
-    short_jobs = [job for job in jobs if _too_little(job, cause)]
-    if not short_jobs:
+    if dimension not in _MIN_SAVED or not _shows_the_most_needed(jobs, dimension, work):
         return None
-    too_little = max(_too_little(job, cause) for job in short_jobs)
-    proven = [_proven_need(job, cause) for job in short_jobs]
-    needs = (need or _GROWTH * _too_little(job, cause) for job, need in zip(short_jobs, proven, strict=True))
-    amount = max(needs)
-    is_for_outliers = len(short_jobs) <= _OUTLIER_SHARE * len(jobs)
-    if not is_for_outliers:
+    return _less(jobs, dimension, requested, minimum=(more.amount or 0) if more else 0)
+
+
+def _more(jobs: Sequence[Runs], cause: Cause, limit: float | None, work: KnownWork | None) -> SizeAdvice | None:
+    """Advise enough of a resource for every job, if any needed more than its request."""
+    dimension = DIMENSION[cause]
+    requested = work.requested if work else 0
+    are_peaks_missed = cause is Cause.MEMORY and any(map(has_missed_peak, jobs))
+    needs = [need for job in jobs if (need := need_of(job, cause, requested, are_peaks_missed))]
+    if not needs:
+        return None
+    total = _count(job[-1] for job in jobs)
+    amount = max(need.amount for need in needs)
+    is_for_outliers = _count(needs) <= _OUTLIER_SHARE * total
+    if not (is_for_outliers or work):  # Known work whose jobs have shown no need has fitted in its request.
         amount = max(amount, _need_of_successes([job[-1] for job in jobs if job[-1].succeeded], dimension))
-    killed = f"{len(short_jobs):,} of {plural(len(jobs), 'job')} ran out of {dimension}"
-    reason = f"{killed}, with as much as {format_amount(dimension, too_little)}."
-    if all(proven):
-        reason += " The runs that then succeeded fit in this."
-    else:
-        reason += " It is a guess, since not all have then succeeded with more."
-    if cause is Cause.TIMEOUT and all(_was_idle(run) for job in short_jobs for run in job if run.shortage is cause):
-        reason += " They used almost no CPU, so check that they were not hung."
-    limit = limits.get(dimension)
+    sentences = _describe_needs(needs, total, dimension, requested)
+    too_little = max(need.more_than for need in needs)
+    if limit and limit <= too_little:
+        return SizeAdvice(dimension, None, " ".join([*sentences, _NO_MORE_ALLOWED]), is_for_outliers, too_little)
+    is_guess = not all(need.is_proven for need in needs)
+    if is_guess:
+        sentences.append("The need is not known, so this is a guess.")
+    elif any(need.ran_out_at for need in needs):
+        sentences.append("The runs that then succeeded fit in this.")
+    if work and not is_for_outliers:
+        sentences += _describe_usual_need(needs, total, dimension, amount)
+    if work and (others := work.unfinished - _count(need for need in needs if not need.is_proven)) > 0:
+        sentences.append(f"{plural(others, 'other job has', 'other jobs have')} not succeeded, and may need more.")
+    timeouts = [run for job in jobs for run in job if run.shortage is cause is Cause.TIMEOUT]
+    if timeouts and all(map(_was_idle, timeouts)):
+        sentences.append("They used almost no CPU, so check that they were not hung.")
     if limit and amount > limit:
-        if limit <= too_little:
-            return SizeAdvice(dimension, None, f"{killed}, with the most that is allowed there.", is_for_outliers)
         amount = limit
-        reason += " It is the most that is allowed there."
-    return SizeAdvice(dimension, ceil(amount), reason, is_for_outliers)
+        sentences.append("It is the most that is allowed there.")
+    return SizeAdvice(dimension, ceil(amount), " ".join(sentences), is_for_outliers, too_little if is_guess else None)
 
 
-def _too_little(job: Runs, cause: Cause) -> float:
-    """Return the most of a resource that a job was killed with, or 0 if it never was."""
-    return max((run.given.get(DIMENSION[cause]) or 0 for run in job if run.shortage is cause), default=0)
+def _describe_needs(needs: Sequence[Need], total: int, dimension: str, requested: float) -> list[str]:
+    """Say how many jobs ran out, how many used more than their request, and how many were only expected to."""
+    most = format_amount(dimension, max(need.ran_out_at for need in needs))
+    request = format_amount(dimension, requested)
+    counts = {
+        f"ran out of {dimension}, with as much as {most}": _count(need for need in needs if need.ran_out_at),
+        f"outgrew the request of {request}": _count(need for need in needs if need.more_than and not need.ran_out_at),
+        f"started with more than {request}, and may have needed it": _count(
+            need for need in needs if not need.more_than
+        ),
+    }
+    if total == 1:
+        return [f"It {what}." for what, count in counts.items() if count]
+    return [f"{count:,} of {total:,} jobs {what}." for what, count in counts.items() if count]
 
 
-def _proven_need(job: Runs, cause: Cause) -> float | None:
-    """Return what is known to be enough for a job that ran short, or None unless it then succeeded with more."""
-    dimension = DIMENSION[cause]
-    given = job[-1].given.get(dimension) or 0
-    used = job[-1].used(dimension)
-    too_little = _too_little(job, cause)
-    if not job[-1].succeeded or given <= too_little:
-        return None
-    if used < too_little or not job[-1].is_measured(dimension):  # The measurement has missed whatever killed it.
-        return given
-    return min(given, _with_headroom(dimension, used))
+def _describe_usual_need(needs: Sequence[Need], total: int, dimension: str, amount: float) -> list[str]:
+    """Say what would do for all but a few jobs, if those need far more than the rest."""
+    outliers = 0
+    for need in sorted(needs, key=lambda need: need.amount, reverse=True):
+        if outliers + need.count > max(1, _OUTLIER_SHARE * total):
+            is_notable = need.is_proven and _MIN_OVERSIZE_FACTOR * need.amount < amount
+            return [f"All but {outliers:,} fit in {format_amount(dimension, need.amount)}."] if is_notable else []
+        outliers += need.count
+    return []
+
+
+def _count(items: Iterable[Run | Need]) -> int:
+    return sum(item.count for item in items)
 
 
 def _need_of_successes(successes: Runs, dimension: str) -> float:
@@ -161,7 +151,7 @@ def _need_of_successes(successes: Runs, dimension: str) -> float:
     for run in successes:
         by_request[run.given.get(dimension) or 0].append(run)
     needs = [
-        min(given, _with_headroom(dimension, _most_used(runs, dimension))) if _are_measured(runs, dimension) else given
+        min(given, with_headroom(dimension, _most_used(runs, dimension))) if _are_measured(runs, dimension) else given
         for given, runs in by_request.items()
     ]
     return max(needs, default=0)
@@ -171,13 +161,29 @@ def _most_used(runs: Runs, dimension: str) -> float:
     return max(run.used(dimension) for run in runs)
 
 
-def _are_measured(runs: Runs, dimension: str) -> bool:
+def _are_measured(runs: Runs, dimension: str, share: float = _MIN_SHARE_MEASURED) -> bool:
     """Return whether enough of these runs were measured to speak for the rest."""
-    return sum(1 for run in runs if run.is_measured(dimension)) >= _MIN_SHARE_MEASURED * len(runs)
+    return _count(run for run in runs if run.is_measured(dimension)) >= share * _count(runs)
 
 
 def _was_idle(run: Run) -> bool:
     return run.cpu_seconds is not None and run.cpu_seconds < _IDLE_CPU_SHARE * run.seconds
+
+
+def _shows_the_most_needed(jobs: Sequence[Runs], dimension: str, work: KnownWork | None) -> bool:
+    """Return whether the jobs' use is enough to lower a request on.
+
+    A sample takes several runs, and so does time, which varies. Known work must have been measured to its end.
+    """
+    successes = [job[-1] for job in jobs if job[-1].succeeded]
+    if (dimension == "time" or not work) and _count(successes) < _MIN_RUNS_TO_LOWER:
+        return False
+    if not work:
+        return _are_measured(successes, dimension)
+    if work.unfinished or (dimension == "memory" and any(map(has_missed_peak, jobs))):
+        return False
+    was_any_raised = any(run.was_raised and (run.given.get(dimension) or 0) > work.requested for run in successes)
+    return not was_any_raised and _are_measured(successes, dimension, share=1)
 
 
 def _less(jobs: Sequence[Runs], dimension: str, requested: float, minimum: int) -> SizeAdvice | None:
@@ -185,16 +191,15 @@ def _less(jobs: Sequence[Runs], dimension: str, requested: float, minimum: int) 
 
     A job's runs may each have resumed the one before, so its time is that of them all.
     """
-    successes = [job[-1] for job in jobs if job[-1].succeeded]
-    if len(successes) < _MIN_RUNS_TO_LOWER or not _are_measured(successes, dimension):
-        return None
     combine = sum if dimension == "time" else max
     most = max(combine([run.used(dimension) for run in job]) for job in jobs)
-    amount = max(_with_headroom(dimension, most), minimum)
+    amount = max(with_headroom(dimension, most), minimum)
     if requested < max(_MIN_OVERSIZE_FACTOR * amount, amount + _MIN_SAVED[dimension]):
         return None
+    total = _count(job[-1] for job in jobs)
+    subject = "It" if total == 1 else plural(total, "job")
     used = f"{format_amount(dimension, most)} of {format_amount(dimension, requested)}"
-    return SizeAdvice(dimension, amount, f"{plural(len(jobs), 'job')} used at most {used}.")
+    return SizeAdvice(dimension, amount, f"{subject} used at most {used}.", is_less=True)
 
 
 def _fewer_cpus(runs: Runs, request: Resources) -> SizeAdvice | None:

@@ -21,8 +21,9 @@ from msgspec.structs import replace
 from mulligan import __version__
 from mulligan.cli.report.changes import suggest_changes
 from mulligan.cli.report.snapshot import RunSnapshot, is_wasted
-from mulligan.ledger.documents import FailureGroup, size_to_ask_for
+from mulligan.ledger.documents import FailureGroup
 from mulligan.ledger.records import AttemptRecord, JobRecord
+from mulligan.ledger.size_advice import without_missed_peaks
 from mulligan.model.growth import describe_growth
 from mulligan.model.states import LIVE, RunState
 from mulligan.model.text import mask, mask_name, printable
@@ -51,7 +52,6 @@ class _JobData(Struct, omit_defaults=True, rename="camel", gc=False):
     attempts: list[dict[str, object]]
     table: str | None = None
     requested_memory: int | None = None
-    grown: str | None = None  # The resources that it succeeded with, if they had to grow.
     note: str | None = None
     could_not_launch: bool = False
     stale: str | None = None
@@ -119,10 +119,9 @@ def _job_data(job: JobRecord, attempts: list[AttemptRecord], run_start: float, f
     return _JobData(
         name=mask_name(job.name),
         state="removed" if job.removed and job.state not in LIVE else job.state,
-        attempts=[_attempt_data(attempt, run_start) for attempt in attempts],
+        attempts=[_attempt_data(attempt, run_start) for attempt in without_missed_peaks(job, attempts)],
         table=job.table_name,
         requested_memory=job.requested.memory,
-        grown=size_to_ask_for(job, attempts),
         note=_mask_again(job.note),
         could_not_launch=job.could_not_launch,
         stale=_mask_again(job.stale),

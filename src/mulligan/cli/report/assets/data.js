@@ -77,6 +77,10 @@ function addDerivedFields(job, now) {
 const run = await decodeData(document.getElementById("data").textContent);
 for (const job of run.jobs) addDerivedFields(job, run.takenAt - run.startedAt);
 run.attempts = run.jobs.flatMap((job) => job.attempts);
+for (const change of run.changes) {
+  change.jobs = (change.jobs ?? []).map((position) => run.jobs[position]);
+  for (const job of change.jobs) (job.changes ??= []).push(change);
+}
 const jobsByState = groupBy(run.jobs, (job) => job.state);
 
 // Without prices, run time is what was spent.

@@ -43,12 +43,22 @@ function jobRemarks(job) {
   const remarks = [
     job.note && `${capitalize(job.note)}.`,
     fatalAttempt?.advice && [el("span.evidence.brief", fatalAttempt.evidence), withCode(fatalAttempt.advice)],
-    job.grown && ["Next time, ask for ", el("code", job.grown)],
+    ...(job.changes ?? []).map((change) => [
+      "Next time, ask for ",
+      describeSetting(change),
+      el("span.reason", withCode(change.reason)),
+    ]),
     job.stale && `It is stale: ${job.stale}.`,
     job.state === "removed" && "It is no longer in the jobs file.",
     job.lastFailedHook && `Its ${job.lastFailedHook}.`,
   ];
   return remarks.filter(Boolean).map((remark) => el("p.callout", remark));
+}
+
+/** Words what a suggestion asks for. A guess comes after what is known, so that it does not look certain. */
+function describeSetting({ setting, moreThan }) {
+  const code = setting && el("code", setting);
+  return moreThan ? [`more than ${moreThan}`, code && [". Try ", code]] : code;
 }
 
 /** Returns the list item for one attempt: its outcome, its evidence and a table of facts. */

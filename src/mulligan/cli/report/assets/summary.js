@@ -121,21 +121,17 @@ const withoutGiveUpPrefix = (decision) => decision?.replace(/^give up: /, "");
 
 /** Returns the suggestions of changes.py, each with a link to its job or table. */
 function changesSection() {
-  const isTable = (specName) => run.jobs.some((job) => job.table === specName);
-  const open = (specName, cause) =>
-    isTable(specName)
-      ? listJobs({ table: specName, cause })
-      : openJobDialog(run.jobs.find((job) => job.name === specName));
-  const item = ({ action, specName, setting, reason, cause }) =>
+  function subject({ specName, jobs, isForSomeRows }) {
+    const table = jobs[0]?.table;
+    if (jobs.length === 1 && (isForSomeRows || !table)) return jobLink(jobs[0]);
+    if (!isForSomeRows) return linkButton(specName, () => listJobs({ table: specName }));
+    return linkButton(`${plural(jobs.length, "row")} of ${specName}`, () => listJobs({ group: jobs }));
+  }
+  const item = (change) =>
     el(
       "li",
-      el(
-        "h3",
-        `${action} `,
-        specName && [linkButton(specName, () => open(specName, cause)), " to "],
-        el("code", setting),
-      ),
-      el("p.quiet", reason),
+      el("h3", `${change.action} `, change.specName && [subject(change), " to "], describeSetting(change)),
+      el("p.quiet", withCode(change.reason)),
     );
   if (run.changes.length) return pagedList("ul.items", run.changes, item, 4, 10);
   return note(

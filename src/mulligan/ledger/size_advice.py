@@ -1,0 +1,184 @@
+"""The advice on sizes for a run's jobs, as `why` and the report show it. `policy/advice.py` chooses the amounts."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from math import ceil
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mulligan.ledger.records import AttemptRecord, JobRecord, RunRecord
+from mulligan.ledger.run_store import RunStore
+from mulligan.ledger.usage import JobUsage, runs_of
+from mulligan.model.evidence import Cause
+from mulligan.model.pools import Pool
+from mulligan.model.resources import (
+    HOUR,
+    MIB,
+    MINUTE,
+    NO_RESOURCES,
+    Resources,
+    format_amount,
+    parse_duration,
+    parse_size,
+)
+from mulligan.model.states import JobState
+from mulligan.policy.advice import KnownWork, SizeAdvice, advise_size
+from mulligan.policy.growth import DIMENSION
+from mulligan.policy.needs import Need, need_of
+
+_FOR_OUTLIERS = 'The other rows need no more, so take it from a column of the table, as in `{0}: "{{{0}}}"`.'
+_NO_ROOM = "Raise the pool's `max`, or add a larger pool to its ladder."
+_CHECK_RETRY = "Retries can find the rest, if `retry` lets them grow."
+
+# Advice is for the rows of one table, or the one job, that ask for one amount of what this cause is the lack of.
+GroupKey = tuple[str, Cause, float]
+
+
+class Advice(Struct, frozen=True):
+    """A change to the request of one job, or of the rows of a table that share that request."""
+
+    size: SizeAdvice
+    setting: str | None  # As a jobs file would say it. There is none if no request would help.
+    reason: str
+    is_for_whole_table: bool  # Otherwise other rows ask for other amounts, or need no change.
+
+    @property
+    def too_little(self) -> str | None:
+        """If the need is not known, the most that was too little, such as "80M of memory"."""
+        size = self.size
+        return (
+            None if size.more_than is None else f"{format_amount(size.dimension, size.more_than)} of {size.dimension}"
+        )
+
+    def __str__(self) -> str:
+        if self.too_little is None:
+            return f"Next time, ask for {self.setting}"
+        guess = f". Try {self.setting}" if self.setting else ""
+        return f"Next time, ask for more than {self.too_little}{guess}"
+
+
+def advise_run(store: RunStore) -> dict[GroupKey, Advice]:
+    """Return the advice for all of a run's jobs and tables."""
+    return _advise(store.run(), store.usage().of_run())
+
+
+class SizeAdviser:
+    """A SizeAdviser gives the advice for one job after another, and reads each table only once."""
+
+    def __init__(self, store: RunStore) -> None:
+        self._store = store
+        self._tables: dict[str, dict[GroupKey, Advice]] = {}
+
+    def advice_for(self, job: JobRecord, attempts: list[AttemptRecord]) -> list[Advice]:
+        """Return the advice that concerns a job. That of a row is drawn from all the rows of its table."""
+        store = self._store
+        if not job.table_name:
+            advice = _advise(store.run(), [JobUsage(job, attempts)])
+        elif job.table_name in self._tables:
+            advice = self._tables[job.table_name]
+        else:
+            advice = self._tables[job.table_name] = _advise(store.run(), store.usage().of_table(job.table_name))
+        return [advice[key] for key in keys_that_concern(job, attempts, advice)]
+
+
+def group_key(job: JobRecord, cause: Cause) -> GroupKey:
+    return job.table_name or job.name, cause, job.requested.get(DIMENSION[cause]) or 0
+
+
+def keys_that_concern(
+    job: JobRecord, attempts: list[AttemptRecord], advice: Mapping[GroupKey, Advice]
+) -> Iterator[GroupKey]:
+    """Yield the keys of the advice to show with a job. Advice to raise is only for the rows that gave cause for it."""
+    for cause in DIMENSION if advice and not job.removed else ():
+        key = group_key(job, cause)
+        if key in advice and (advice[key].size.is_less or _need(job, attempts, cause)):
+            yield key
+
+
+def without_missed_peaks(job: JobRecord, attempts: list[AttemptRecord]) -> list[AttemptRecord]:
+    """Return a job's attempts without the peaks of memory that the samples have missed, or may have.
+
+    Those are the peaks within a size that was too little for the job, or that it was started above.
+    """
+    is_as_requested = all(each.resources == job.requested and each.cause is None for each in attempts)
+    need = None if is_as_requested else _need(job, attempts, Cause.MEMORY)
+    if need is None:
+        return attempts
+    too_little = need.ran_out_at or job.requested.memory or 0
+    return [each if (each.peak_memory or 0) >= too_little else replace(each, peak_memory=None) for each in attempts]
+
+
+def _need(job: JobRecord, attempts: list[AttemptRecord], cause: Cause) -> Need | None:
+    runs = runs_of(job, attempts)
+    return need_of(runs, cause, job.requested.get(DIMENSION[cause]) or 0) if runs else None
+
+
+def _advise(run: RunRecord, usages: Iterable[JobUsage]) -> dict[GroupKey, Advice]:
+    """Group jobs by table and by what they ask for, since one figure would not suit rows whose requests differ."""
+    tables: defaultdict[str, list[JobUsage]] = defaultdict(list)
+    for usage in usages:
+        tables[usage.job.table_name or usage.job.name].append(usage)
+    advice = {}
+    for rows in tables.values():
+        causes_met = {attempt.cause for row in rows for attempt in row.attempts}
+        for cause in DIMENSION:
+            groups: defaultdict[GroupKey, list[JobUsage]] = defaultdict(list)
+            for row in rows:
+                groups[group_key(row.job, cause)].append(row)
+            for key, group in groups.items():
+                requested = key[-1]
+                if (requested or cause in causes_met) and (size := _advise_group(run, group, cause, requested)):
+                    advice[key] = _put_in_words(size, run, group, is_whole_table=len(groups) == 1)
+    return advice
+
+
+def _advise_group(run: RunRecord, rows: Sequence[JobUsage], cause: Cause, requested: float) -> SizeAdvice | None:
+    """Ask the policy about rows that share a request."""
+    jobs = [runs for row in rows if (runs := runs_of(*row))]
+    if not jobs:
+        return None
+    dimension = DIMENSION[cause]
+    unfinished = sum(row.jobs for row in rows if row.job.state is not JobState.SUCCEEDED)
+    pools = [run.pools[name] for name in {each.pool for row in rows for each in row.attempts} if name in run.pools]
+    for size in advise_size(jobs, _most_allowed(pools, dimension), KnownWork(dimension, requested, unfinished)):
+        # `memory: auto` gives less by itself. With no request, it also finds enough for the rows that succeed.
+        is_automatic = dimension == "memory" and _has_auto_memory(rows)
+        if not (is_automatic and (size.is_less or not (requested or size.more_than))):
+            return size
+    return None
+
+
+def _has_auto_memory(rows: Iterable[JobUsage]) -> bool:
+    return any(attempt.is_sized_down for row in rows for attempt in row.attempts)
+
+
+def _most_allowed(pools: Sequence[Pool], dimension: str) -> Resources:
+    """Return the most of a resource that any of these pools gives, unless one has no limit."""
+    limits = [pool.max.get(dimension) or 0 for pool in pools]
+    return NO_RESOURCES.with_amount(dimension, max(limits)) if limits and all(limits) else NO_RESOURCES
+
+
+def _put_in_words(size: SizeAdvice, run: RunRecord, rows: Sequence[JobUsage], is_whole_table: bool) -> Advice:
+    """Add the line for the jobs file, and what else there is to do in that file."""
+    is_for_whole_table = is_whole_table and not size.is_for_outliers
+    if size.amount is None:
+        return Advice(size, None, f"{size.reason} {_NO_ROOM}", is_for_whole_table)
+    is_auto = size.dimension == "memory" and _has_auto_memory(rows) and not run.source.has_auto_memory
+    setting = f"{size.dimension}: {'auto ' if is_auto else ''}{_exactly(size.dimension, size.amount)}"
+    sentences = [size.reason]
+    if size.more_than is not None and any(row.job.state is JobState.FAILED for row in rows):
+        sentences.append(_CHECK_RETRY)
+    if size.is_for_outliers and is_whole_table:
+        sentences.append(_FOR_OUTLIERS.format(size.dimension))
+    return Advice(size, setting, " ".join(sentences), is_for_whole_table)
+
+
+def _exactly(dimension: str, amount: int) -> str:
+    """Write an amount so that it is read back as no less. The usual form rounds 1050M down to 1G."""
+    usual = format_amount(dimension, amount)
+    if (parse_duration if dimension == "time" else parse_size)(usual) == amount:
+        return usual
+    if dimension != "time":
+        return f"{ceil(amount / MIB)}M"
+    return f"{amount // HOUR}h{ceil(amount % HOUR / MINUTE)}m"

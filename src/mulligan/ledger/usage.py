@@ -1,0 +1,111 @@
+"""Reading what the jobs of a run were given and what they used, in the form that the policy's advice takes."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from mulligan.ledger.database import Database
+from mulligan.ledger.records import ATTEMPTS, JOBS, AttemptRecord, JobRecord, group_attempts_by_job
+from mulligan.model.evidence import Cause, Refund
+from mulligan.model.resources import NO_RESOURCES
+from mulligan.model.states import JobState
+from mulligan.policy.growth import DIMENSION
+from mulligan.policy.needs import Run
+
+# Samples can miss the peak of a shorter attempt. Other backends sample less often: Slurm does every 30 seconds.
+_MIN_SECONDS_SAMPLED_LOCALLY = 10
+_MIN_SECONDS_SAMPLED = 90
+_FAR_BELOW_THE_LIMIT = 0.5
+
+_SECONDS = "attempts.ended - started"
+# Nearly all the rows of a large table have had one attempt at most, so SQLite adds up those that are alike.
+# Each kind is given by its count, its largest use, and its first job.
+_ALIKE = f"""SELECT count(*), max(peak_memory), max({_SECONDS}), min(id)
+    FROM jobs LEFT JOIN attempts ON job_id = id AND number = 1
+    WHERE run_id = ?1 AND NOT removed AND {{}} AND jobs.attempts <= 1 AND attempts.grown IS NULL
+    GROUP BY coalesce(table_name, name), requested, jobs.grown, state, resources, pool, cause, fingerprint NOT NULL,
+        lesson NOT NULL, is_sized_down, peak_memory NOT NULL, started NOT NULL,
+        {_SECONDS} >= {_MIN_SECONDS_SAMPLED_LOCALLY}, {_SECONDS} >= {_MIN_SECONDS_SAMPLED},
+        resources != requested AND peak_memory >= json_extract(requested, '$.memory'),
+        resources != requested AND {_SECONDS} >= json_extract(requested, '$.time')"""
+_HISTORIES = f"""SELECT {JOBS.columns}, {ATTEMPTS.columns} FROM jobs LEFT JOIN attempts ON job_id = id
+    WHERE {{}} ORDER BY id, number"""
+
+
+class JobUsage(NamedTuple):
+    """A job with its attempts. It stands for so many `jobs` that ran alike, and has the largest use among them."""
+
+    job: JobRecord
+    attempts: list[AttemptRecord]
+    jobs: int = 1
+
+
+class Usage:
+    """Usage reads the sizes of one run's jobs, without a record for each row of a large table."""
+
+    def __init__(self, database: Database, run_id: int) -> None:
+        self._database = database
+        self._run_id = run_id
+
+    def of_table(self, table: str) -> Iterator[JobUsage]:
+        return self._read("table_name = ?2", table)
+
+    def of_run(self) -> Iterator[JobUsage]:
+        return self._read("?2", True)
+
+    def _read(self, condition: str, parameter: object) -> Iterator[JobUsage]:
+        rows = self._database.rows(_ALIKE.format(condition), self._run_id, parameter)
+        alike = {job_id: (count, peak, seconds) for count, peak, seconds, job_id in rows}
+        chosen = f"""id IN (SELECT value FROM json_each(?3) UNION ALL
+            SELECT id FROM jobs LEFT JOIN attempts ON job_id = id AND number = 1 WHERE run_id = ?1 AND NOT removed
+            AND {condition} AND (jobs.attempts > 1 OR attempts.grown NOT NULL))"""
+        rows = self._database.rows(_HISTORIES.format(chosen), self._run_id, parameter, str(list(alike)))
+        for job, attempts in group_attempts_by_job(rows):
+            count, peak, seconds = alike.get(job.id, (1, None, None))
+            if seconds is not None and attempts[0].started:
+                attempts[0].peak_memory = peak
+                attempts[0].ended = attempts[0].started + seconds
+            yield JobUsage(job, attempts, count)
+
+
+def runs_of(job: JobRecord, attempts: Sequence[AttemptRecord], count: int = 1) -> list[Run]:
+    """Describe a job's attempts to the policy, without those of an earlier version, which an edit may have mended."""
+    started = [attempt for attempt in attempts if attempt.started]
+    return [_as_run(job, attempt, count) for attempt in started if attempt.version == started[-1].version]
+
+
+def _as_run(job: JobRecord, attempt: AttemptRecord, count: int) -> Run:
+    """Describe an attempt that has started. Until it ends, only the limits that it has outgrown tell its use."""
+    outgrown = NO_RESOURCES
+    for growth in attempt.grown or ():
+        for dimension in growth.after.exceeding(growth.before):
+            outgrown = outgrown.with_amount(dimension, growth.before.get(dimension))
+    seconds = max(0, attempt.ended - (attempt.started or 0)) if attempt.ended else outgrown.time or 0
+    min_seconds = _MIN_SECONDS_SAMPLED_LOCALLY if attempt.backend == "local" else _MIN_SECONDS_SAMPLED
+    has_succeeded = job.state is JobState.SUCCEEDED
+    return Run(
+        given=attempt.resources,
+        seconds=seconds,
+        succeeded=bool(attempt.ended) and attempt.cause is None,
+        shortage=_shortage(attempt, seconds, has_succeeded),
+        peak_memory=attempt.peak_memory or outgrown.memory or 0,
+        is_well_sampled=bool(attempt.peak_memory) and seconds >= min_seconds,
+        saved_progress=attempt.refund is Refund.PROGRESS,
+        was_raised=attempt.lesson is not None or job.grown != NO_RESOURCES,
+        count=count,
+    )
+
+
+def _shortage(attempt: AttemptRecord, seconds: float, has_succeeded: bool) -> Cause | None:
+    """Return what an attempt ran out of, unless it met a limit of the program's own, which no request would raise.
+
+    Such a failure is read from the log, and so has a fingerprint, and it comes far below the attempt's limit. But so
+    does one large allocation, which shows when more memory cures it.
+    """
+    if attempt.cause not in DIMENSION:
+        return None
+    limit = attempt.resources.get(DIMENSION[attempt.cause]) or 0
+    used = seconds if attempt.cause is Cause.TIMEOUT else None
+    if attempt.cause is Cause.MEMORY and not has_succeeded:
+        used = attempt.peak_memory
+    is_own_limit = attempt.fingerprint and used is not None and used < _FAR_BELOW_THE_LIMIT * limit
+    return None if is_own_limit else attempt.cause
