@@ -65,7 +65,7 @@ def installed(trial):
         _replace_everywhere(patch, "time", time, clock)
         _replace_everywhere(patch, "backend_class", backend_class, lambda _: SimpleNamespace(capabilities=_SCHEMA))
         patch.setattr(os, "urandom", lambda size: trial.dice.randbytes(min(size, 64)))
-        patch.setattr(saved_environment, "save", lambda _: None)  # No trial resumes, and it would use up the dice.
+        patch.setattr(saved_environment, "save", lambda *_: None)  # No trial resumes, and it would use up the dice.
         patch.setattr(socket, "gethostname", lambda: trial.process.host)
         patch.setattr(sqlite3, "connect", partial(_Connection, trial))
         _track_locks(patch, trial)
