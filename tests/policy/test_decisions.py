@@ -166,7 +166,7 @@ def test_one_count_covers_all_causes_together_but_never_config():
 
 def test_config_that_rests_on_the_log_alone_is_budgeted_as_error():
     job = Replay().always("config", basis=Basis.LOG, fingerprint="same")
-    assert [failure.budget for failure in job.history.failures] == [Cause.ERROR] * 2
+    assert [(failure.budget, failure.count) for failure in job.history.failures] == [(Cause.ERROR, 2)]
     assert Replay(budgets={"config": Budget(0)}).fail("config", basis=Basis.LOG).placement is None
 
 
@@ -256,3 +256,14 @@ def test_worst_case():
     worst = worst_case(RetryPolicy.of(ladder, Retry(max_attempts=5)), Resources(cpus=2, memory=GIB, time=HOUR))
     assert (worst.attempts, worst.resources, worst.cost) == (5, Resources(2, 6 * GIB, 4 * HOUR), 5 * 2 * 4)
     assert worst_case(RetryPolicy.of(ladder, Retry(max_attempts=inf)), NO_RESOURCES).attempts == inf
+
+
+def test_a_history_does_not_grow_with_failures_that_are_alike():
+    job = Replay(retries=100)
+    for _ in range(50):
+        job.fail("transient").fail("preempted")
+    assert [(failure.cause, failure.count) for failure in job.history.failures] == [
+        ("transient", 50),
+        ("preempted", 50),
+    ]
+    assert job.fail("transient").reason == "give up: it has had all of its 101 attempts"

@@ -88,7 +88,7 @@ def test_it_always_ends_with_a_reason(lives):
 
 def test_no_budget_is_exceeded(lives):
     for seed, ladder, retry, _, steps in lives:
-        started = [failure for failure in steps[-1][1].history.failures if failure.started]
+        started = [d for _, d in steps if d.history.failures[-1].started]
         retried = Counter(
             d.history.failures[-1].budget for _, d in steps if d.placement and d.history.failures[-1].started
         )
@@ -109,7 +109,8 @@ def test_no_budget_is_exceeded(lives):
 
 def test_no_step_is_tried_more_than_it_allows(lives):
     for seed, ladder, _, terms, steps in lives:
-        used = Counter(f.step for f in steps[-1][1].history.failures if f.started and f.cause in terms.climb_on)
+        failures = (d.history.failures[-1] for _, d in steps)
+        used = Counter(f.step for f in failures if f.started and f.cause in terms.climb_on)
         assert all(used[step.pool.name] <= step.tries for step in ladder if step.tries), seed
 
 
@@ -128,7 +129,7 @@ def test_no_attempt_outgrows_its_pool(lives):
 
 def test_the_worst_case_is_never_exceeded(lives):
     for seed, _, _, terms, steps in lives:
-        started = sum(failure.started for failure in steps[-1][1].history.failures)
+        started = sum(d.history.failures[-1].started for _, d in steps)
         assert started <= worst_case(terms, NO_RESOURCES).attempts, seed
 
 

@@ -25,7 +25,7 @@ def test_each_state_remembers_the_failures_before_it():
     third = second.after(second.decide(OUT_OF_MEMORY, now=2, jitter=0))
     states = [first, second, third]
     assert [state.placement.resources.memory // GIB for state in states] == [1, 2, 4]
-    assert [len(state.history.failures) for state in states] == [0, 1, 2]
+    assert [sum(each.count for each in state.history.failures) for state in states] == [0, 1, 2]
     assert third.decide(OUT_OF_MEMORY, now=3, jitter=0).action is Action.GIVE_UP
 
 

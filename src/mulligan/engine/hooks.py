@@ -161,7 +161,7 @@ class Hooks:
         """Set aside what a failed attempt left, now that its cleanup has seen it, unless a later attempt has begun."""
         job = cleanup.node.record if cleanup.node else self._store.job_by_id(cleanup.record.job_id or 0)
         if job.attempts == cleanup.record.attempt:
-            self._run.outputs.release(job, self._store.attempts(job)[-1])
+            self._run.outputs.release(job, self._store.attempts(job, after=job.attempts - 1)[0])
 
     def _definition(self, kind: HookKind, node: JobNode | None) -> Hook | None:
         """Return the hook of this kind that the plan has now, for this job or for the run."""
@@ -181,7 +181,7 @@ class Hooks:
         record = call.record
         handle = self._handle_of(call)
         if call.node:
-            attempt = self._store.attempts(call.node.record)[record.attempt - 1] if record.attempt else None
+            attempt = self._store.attempts(call.node.record, after=record.attempt - 1)[0] if record.attempt else None
             return launch_builder.job_hook_launch(self._run, call.node, attempt, hook, handle)
         path = self._store.layout.hook_input(record)
         os.makedirs(os.path.dirname(path), exist_ok=True)

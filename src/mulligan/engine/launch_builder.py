@@ -76,8 +76,7 @@ def attempt_launch(
 
     The command is wrapped from the inside out: in its bundle, then in its container, then in the staging of its files.
     """
-    earlier = _earlier_attempts(run, node, attempt)
-    facts = _facts(run, node, attempt, last_cause=earlier[-1].cause if earlier else None)
+    facts = _facts(run, node, attempt, _cause_before(run, node, attempt))
     handle = run.handle_of(node, attempt)
     facts = _with_own_checkpoint(facts, handle.pool, partial(own_checkpoint_name, run.store, node.record, attempt))
     launch = replace(
@@ -86,7 +85,7 @@ def attempt_launch(
         growth=_growth_steps(run, node, placement),
         after=after,
         is_awaited=run.pools[attempt.pool].submit_ahead and run.graph.is_needed(node),
-        has_run_before=any(other.started for other in earlier),
+        has_run_before=attempt.number > 1 and run.store.has_started(node.record),
     )
     if _records_what_it_publishes(launch):
         launch = replace(launch, publisher=_publisher(run, node.job))
@@ -128,12 +127,12 @@ def _growth_steps(run: LiveRun, node: JobNode, placement: Placement) -> GrowthSt
 
 def attempt_values(run: LiveRun, node: JobNode, attempt: AttemptRecord) -> dict[str, str]:
     """Return what is filled into the templates of an attempt that is about to be launched."""
-    earlier = _earlier_attempts(run, node, attempt)
-    return _facts(run, node, attempt, last_cause=earlier[-1].cause if earlier else None).values()
+    return _facts(run, node, attempt, _cause_before(run, node, attempt)).values()
 
 
-def _earlier_attempts(run: LiveRun, node: JobNode, attempt: AttemptRecord) -> list[AttemptRecord]:
-    return run.store.attempts(node.record)[: attempt.number - 1] if attempt.number > 1 else []
+def _cause_before(run: LiveRun, node: JobNode, attempt: AttemptRecord) -> Cause | None:
+    """Return the cause of the attempt before this one, if there is one and it failed."""
+    return run.store.attempts(node.record, after=attempt.number - 2)[0].cause if attempt.number > 1 else None
 
 
 def first_launch(plan: Plan, job: Job, pool: Pool, size: Resources) -> Launch:

@@ -8,7 +8,7 @@ legal changes.
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping
 from heapq import heappop, heappush
-from itertools import count, pairwise
+from itertools import count
 from math import inf
 
 from msgspec.structs import replace
@@ -19,6 +19,7 @@ from mulligan.engine.backend_set import BackendSet, handle_of, pool_of
 from mulligan.engine.environment import Environment
 from mulligan.engine.graph import Graph, JobNode
 from mulligan.engine.hard_limits import HardLimits
+from mulligan.engine.histories import Histories
 from mulligan.engine.observer import PendingEvents
 from mulligan.engine.past_runs import size_needed
 from mulligan.engine.results.outputs import Outputs
@@ -28,8 +29,8 @@ from mulligan.engine.secrets import hide_from_debug_log
 from mulligan.ledger.documents import count_states
 from mulligan.ledger.records import AttemptRecord, JobRecord
 from mulligan.ledger.run_store import RunStore
-from mulligan.model.decisions import Failure, History, Placement
-from mulligan.model.evidence import Cause, Refund
+from mulligan.model.decisions import History, Placement
+from mulligan.model.evidence import Refund
 from mulligan.model.growth import Growth
 from mulligan.model.jobs import Job, JobSpec, Plan
 from mulligan.model.pools import Ladder, Pool, Step
@@ -39,7 +40,6 @@ from mulligan.policy import in_place
 from mulligan.policy.retry_policy import RetryPolicy
 
 _MAX_CACHED_POLICIES = 256
-_CAUSES_THAT_CUT_SHORT = (Cause.PREEMPTED, Cause.TIMEOUT)
 
 
 class Timers:
@@ -95,6 +95,7 @@ class LiveRun:
         self._plan = plan
         hide_from_debug_log(plan.jobs if plan else ())
         self._retry_policies: dict[object, RetryPolicy] = {}
+        self._histories = Histories(store)
         self._hard_limits = HardLimits(plan) if plan else None
         self.pools = self._save_pools(plan.pools if plan else {})
         self.outputs = Outputs(store, plan.directory if plan else None)
@@ -255,6 +256,7 @@ class LiveRun:
         attempt.refund = refund
         attempt.decision = f"{attempt.decision}; refunded later, since {reason}"
         self.store.save_attempt(attempt)
+        self._histories.forget(attempt.job_id)
 
     # Changes to a job.
 
@@ -368,11 +370,7 @@ class LiveRun:
         record = node.record
         if record.attempts <= record.granted_after:
             return History(record.size)
-        attempts = self.store.attempts(record)[record.granted_after :]
-        history = _history_of(record, attempts)
-        if node.planned and any(attempt.grown for attempt in attempts):
-            history = replace(history, grew_from=_grew_from(self.retry_policy(node), record, attempts))
-        return history
+        return self._histories.of(record, self.retry_policy(node))
 
     def placement_of(self, attempt: AttemptRecord) -> Placement:
         launched_with = attempt.launched_with if attempt.grown else None
@@ -436,46 +434,3 @@ class LiveRun:
         run.pools = {**run.pools, **current}
         self.store.save_run(run)
         return run.pools
-
-
-def _history_of(record: JobRecord, attempts: list[AttemptRecord]) -> History:
-    """Summarise a job's attempts for the policy. Only those that were charged to a budget count as failures."""
-    failures = []
-    longest_run = 0.0
-    uncharged = 0
-    for attempt in attempts:
-        if not (attempt.cause and attempt.ended):
-            continue
-        if attempt.started and attempt.cause in _CAUSES_THAT_CUT_SHORT:
-            longest_run = max(longest_run, attempt.ended - attempt.started)
-        if attempt.budget:
-            failure = Failure(
-                cause=attempt.cause,
-                budget=attempt.budget,
-                step=attempt.step,
-                ended=attempt.ended,
-                started=bool(attempt.started),
-                node=attempt.node,
-                fingerprint=attempt.fingerprint,
-                made_progress=attempt.refund is Refund.PROGRESS,
-            )
-            failures.append(failure)
-        elif attempt.started:
-            uncharged += 1
-    cuts_too_far = tuple(attempt.resources.memory or 0 for attempt in attempts if attempt.refund is Refund.SIZING)
-    return History(record.size, tuple(failures), longest_run, cuts_too_far, uncharged)
-
-
-def _grew_from(retry_policy: RetryPolicy, record: JobRecord, attempts: list[AttemptRecord]) -> Resources:
-    """Return the amount from which the ceiling is reckoned, for each resource that has grown in place."""
-    first = attempts[0].launched_with.at_least(record.requested)
-    for previous, attempt in pairwise(attempts):
-        is_free = previous.refund is Refund.PROGRESS  # Its retries would have spent no budget either.
-        size = (previous.launched_with if is_free else size_needed(previous)).at_least(record.requested)
-        charged = None if is_free else previous.budget
-        first = in_place.first_size_after_jump(retry_policy, first, size, charged, attempt.launched_with)
-    history = History()
-    for attempt in attempts:
-        if attempt.grown and not attempt.is_sized_down:
-            history = in_place.remember(history, attempt.launched_with, attempt.resources, first)
-    return history.grew_from

@@ -230,9 +230,14 @@ class RunStore:
     def last_hook_end(self) -> float:
         return self._database.value("SELECT max(ended) FROM hooks WHERE run_id = ?", self.id) or 0
 
-    def attempts(self, job: JobRecord) -> list[AttemptRecord]:
-        sql = f"SELECT {ATTEMPTS.columns} FROM attempts WHERE job_id = ? ORDER BY number"
-        return [ATTEMPTS.record(row) for row in self._database.rows(sql, job.id)]
+    def attempts(self, job: JobRecord, after: int = 0) -> list[AttemptRecord]:
+        """Return a job's attempts in order, less those whose numbers are up to `after`."""
+        sql = f"SELECT {ATTEMPTS.columns} FROM attempts WHERE job_id = ? AND number > ? ORDER BY number"
+        return [ATTEMPTS.record(row) for row in self._database.rows(sql, job.id, after)]
+
+    def has_started(self, job: JobRecord) -> bool:
+        """Return whether any attempt of a job has started."""
+        return bool(self._database.value("SELECT 1 FROM attempts WHERE job_id = ? AND started LIMIT 1", job.id))
 
     def live_attempts(self) -> list[AttemptRecord]:
         sql = f"SELECT {ATTEMPTS.columns} FROM {_LIVE}"

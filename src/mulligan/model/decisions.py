@@ -20,13 +20,14 @@ class Failure(Struct, frozen=True):
     node: str | None = None
     fingerprint: str | None = None
     made_progress: bool = False  # It advanced its checkpoint.
+    count: int = 1  # How many attempts failed in just this way. `ended` is that of the latest.
 
 
 class History(Struct, frozen=True):
     """One job's own past, since it was last given fresh budgets. Dagster's event log stores these fields by name."""
 
     size: Resources = NO_RESOURCES  # The request, with all growth so far.
-    failures: tuple[Failure, ...] = ()
+    failures: tuple[Failure, ...] = ()  # In order. Add one with `with_failure`.
     longest_run: float = 0  # Of the attempts that were cut short, which is a lower bound on the job's run time.
     cuts_too_far: tuple[int, ...] = ()  # Each memory that was less than it asked for, and that it ran out of.
     uncharged: int = 0  # Attempts that started but spent no budget, since they were refunded or interrupted.

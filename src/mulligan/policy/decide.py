@@ -19,9 +19,11 @@ from mulligan.policy import growth, ladder
 from mulligan.policy.retry_policy import (
     RetryPolicy,
     budget_spent,
+    count_failures,
     failures_in_current_wait,
     is_lack_of_a_machine,
     started_failures,
+    with_failure,
 )
 
 # `ladder.place`, or a version of it that also uses what was learned from other jobs.
@@ -64,7 +66,7 @@ def decide(
     amount = growth.insufficient_amount(retry_policy, failed, cause, diagnosis.basis) if started else None
     budget = _budget_to_charge(retry_policy, diagnosis, can_grow=amount is not None) if started else cause
     failure = Failure(cause, budget, failed.step, now, started, node, diagnosis.fingerprint, made_progress)
-    history = replace(history, failures=(*history.failures, failure))
+    history = with_failure(history, failure)
     if reason := reason_to_give_up(retry_policy, history):
         return _give_up(reason, history)
 
@@ -106,7 +108,7 @@ def not_before(seconds: float, retry_policy: RetryPolicy, decide: Callable[[Retr
 def move_on(retry_policy: RetryPolicy, history: History, waiting: Placement, now: float) -> Decision | None:
     """Send a job that has waited past its pool's `max_wait` to another step. Return None if it has nowhere to go."""
     failure = Failure(Cause.CAPACITY, Cause.CAPACITY, waiting.step, now, started=False)
-    history = replace(history, failures=(*history.failures, failure))
+    history = with_failure(history, failure)
     placement = ladder.place(retry_policy, history, now)
     if placement is None:
         return None
@@ -144,7 +146,7 @@ def reason_to_give_up(retry_policy: RetryPolicy, history: History) -> str | None
             return f"no machine could be had for {format_duration(_MAX_WAIT_FOR_A_MACHINE)}"
     if not failure.started:
         # Only a count that the user wrote for this cause limits launches that never started.
-        launches = sum(1 for earlier in history.failures if earlier.budget is failure.budget)
+        launches = count_failures(earlier for earlier in history.failures if earlier.budget is failure.budget)
         is_spent = cause_policy.is_explicit and launches > cause_policy.retries
         return _describe_spent_budget(failure.budget, cause_policy.retries) if is_spent else None
     if cause_policy.stop_on_repeat and _is_a_repeat(history) and not failure.made_progress:
@@ -168,7 +170,8 @@ def _deserves_a_restart(history: History, failed: Placement) -> bool:
 def _is_a_repeat(history: History) -> bool:
     """Return whether the last failure has the fingerprint of an earlier one."""
     *earlier, last = started_failures(history)
-    return bool(last.fingerprint) and any(failure.fingerprint == last.fingerprint for failure in earlier)
+    was_seen = last.count > 1 or any(failure.fingerprint == last.fingerprint for failure in earlier)
+    return bool(last.fingerprint) and was_seen
 
 
 def _budget_to_charge(retry_policy: RetryPolicy, diagnosis: Diagnosis, can_grow: bool) -> Cause:
@@ -202,7 +205,9 @@ def _wait_before_retry(retry_policy: RetryPolicy, history: History, placement: P
         # No budget counts the launches that never start, so even `backoff: 0s` must not spin.
         return wait if failure.started else max(wait, _MIN_WAIT_AFTER_A_REFUSED_LAUNCH)
     cause_policy = retry_policy.by_cause[failure.budget]
-    count = len(started_failures(history)) if cause_policy.shares_backoff else budget_spent(history, failure.budget)
+    count = budget_spent(history, failure.budget)
+    if cause_policy.shares_backoff:
+        count = count_failures(started_failures(history))
     return _backoff_delay(cause_policy.backoff, max(1, count), jitter)
 
 

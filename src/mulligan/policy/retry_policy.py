@@ -4,7 +4,7 @@ What has been used is never stored. It is counted afresh from the job's failures
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
 from math import inf
 
@@ -110,7 +110,7 @@ class RetryPolicy(Struct, frozen=True):
     def attempts_used(self, history: History) -> int:
         """Count the attempts that go towards `max_attempts`. A cap that the user wrote counts refunded ones too."""
         uncharged = history.uncharged if self.has_hard_cap else 0
-        return len(started_failures(history)) + uncharged
+        return count_failures(started_failures(history)) + uncharged
 
     def climbs_on(self, failure: Failure) -> bool:
         """Return whether a failure is of a kind that moves a job up its ladder."""
@@ -121,10 +121,28 @@ class RetryPolicy(Struct, frozen=True):
         return self.climbs_on(failure) and not failure.made_progress
 
     def tries_used(self, history: History, step: ResolvedStep) -> int:
-        return sum(1 for failure in history.failures if failure.step == step.name and self.uses_a_try(failure))
+        return count_failures(each for each in history.failures if each.step == step.name and self.uses_a_try(each))
 
     def steps_with_tries_left(self, history: History) -> list[ResolvedStep]:
         return [step for step in self.steps if self.tries_used(history, step) < step.tries]
+
+
+def with_failure(history: History, failure: Failure) -> History:
+    """Add a failure to a history. It takes in any earlier one that is alike, so a long history stays short.
+
+    Failures to get a machine stay apart, since it matters when a series of them began.
+    """
+    failures = list(history.failures)
+    for position, earlier in enumerate(() if is_lack_of_a_machine(failure) else failures):
+        if replace(earlier, ended=failure.ended, count=failure.count) == failure:
+            del failures[position]
+            failure = replace(failure, count=earlier.count + failure.count)
+            break
+    return replace(history, failures=(*failures, failure))
+
+
+def count_failures(failures: Iterable[Failure]) -> int:
+    return sum(failure.count for failure in failures)
 
 
 def started_failures(history: History) -> list[Failure]:
@@ -134,7 +152,9 @@ def started_failures(history: History) -> list[Failure]:
 
 def budget_spent(history: History, budget: Cause) -> int:
     """Count the failures that were charged to one cause's budget."""
-    return sum(1 for failure in started_failures(history) if failure.budget is budget and not failure.made_progress)
+    return count_failures(
+        each for each in started_failures(history) if each.budget is budget and not each.made_progress
+    )
 
 
 def is_lack_of_a_machine(failure: Failure) -> bool:
