@@ -90,3 +90,9 @@ def test_missing_outputs_are_an_error_unless_the_log_names_a_cause():
 def test_a_verdict_takes_its_advice_from_a_log_that_agrees():
     verdict = Verdict(Cause.MEMORY, "OOMKilled")
     assert "-Xmx" in diagnose(Evidence(exit_code=1, verdict=verdict, log="OutOfMemoryError: Java heap space")).advice
+
+
+def test_a_command_that_could_not_be_read_is_the_fault_of_its_node():
+    unreadable = Evidence(exit_code=126, log="run.sh: line 2: /usr/bin/sort: Input/output error")
+    misspelt = Evidence(exit_code=127, log="Out of memory\nrun.sh: line 2: sotr: command not found")
+    assert (diagnose(unreadable).cause, diagnose(misspelt).cause) == ("node", "config")

@@ -14,7 +14,9 @@ from mulligan.model.evidence import Evidence
 
 LABELLED = Path(__file__).parent / "labelled"
 KNOWN_MISSES = {
-    "gatk-prints-null",  # Labelled `unknown`, but any text of the program's own makes an `error` here.
+    "batch-pull-context-canceled",  # Nothing says why the pull was cancelled.
+    "buildomat-agent-fatal",  # No signature knows this tool, and its words alone would only be a guess.
+    "k8s-webhook-denied-no-limits",  # It is taken for an `error`, which is not retried either.
     "grpc-503-tuple-in-host-name",  # Only a reading of the host's name shows that it can never resolve.
     "ld-bare-exit-1",  # Labelled `unknown`, but a program that reports a failure in any words is an `error` here.
     "sge-qacct-37-vmem",  # The message names three limits, and only a comparison of figures tells which was reached.

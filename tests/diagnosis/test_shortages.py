@@ -3,6 +3,7 @@
 import pytest
 
 from mulligan.diagnosis import diagnose
+from mulligan.diagnosis.classify import GUESS_ADVICE
 from mulligan.model.evidence import Evidence
 
 BUG = 'Traceback (most recent call last):\n  File "a.py", line 3, in f\nRuntimeError: the mesh is inverted\n'
@@ -52,3 +53,19 @@ def test_only_a_real_shortage_is_taken_for_one(pair):
 
 def test_an_exception_explains_the_status_of_a_launcher_that_killed_the_other_ranks():
     assert diagnose(Evidence(exit_code=137, log=BUG + RANK_KILLED)).cause == "error"
+
+
+def test_a_cause_that_is_only_hinted_at_says_so():
+    hinted = diagnose(Evidence(exit_code=1, log="error: this mesh needs more ram"))
+    stated = diagnose(Evidence(exit_code=1, log="MemoryError"))
+    assert (hinted.cause, stated.cause) == ("memory", "memory")
+    assert hinted.advice.startswith(GUESS_ADVICE)
+    assert GUESS_ADVICE not in stated.advice
+
+
+@pytest.mark.parametrize(
+    "message",
+    ["swap acceptance is too low", "not enough volume left in well B3", "particle lifetime exceeded the table"],
+)
+def test_the_words_of_a_science_are_not_a_shortage(message):
+    assert diagnose(Evidence(exit_code=1, log=f"Error: {message}")).cause == "error"

@@ -14,6 +14,11 @@ CASES = [
 ]
 BUG = 'Traceback (most recent call last):\n  File "run.py", line 9, in main\n    step()\nRuntimeError: no samples\n'
 WORK = "".join(f"epoch {number} loss 0.4\n" for number in range(12))
+RESULTS = "".join(f"  {number}  -1.2e-3  0.75\n" for number in range(30))
+NO_GPU_MEMORY = BUG.replace("RuntimeError: no samples", "RuntimeError: CUDA out of memory")
+NO_FILE = BUG.replace("RuntimeError: no samples", "FileNotFoundError: [Errno 2] No such file or directory: 'fit.pt'")
+NO_PEER = BUG.replace("RuntimeError: no samples", "ConnectionResetError: [Errno 104] Connection reset by peer")
+START = "Job started on node{0} at Mon Mar {0} 10:00:01 2026\n".format
 NO_MODULE = "Lmod has detected the following error: The following module(s) are unknown: 'gcc/4'\n"
 LSF_START = "Sender: LSF System <lsf@n1>\nSubject: Job 7: <a> Exited\n{}\nThe output (if any) follows:\n"
 SLURM_END = "slurmstepd: error: *** JOB 4 ON n1 CANCELLED AT 2026-01-0{}T00:00:00 DUE TO {} ***\n"
@@ -41,6 +46,13 @@ def test_each_case_gets_its_cause_and_its_line(case):
         WORK + "[Thread 1] DEBUG Collector - Process FIT is unable to find /work/a.txt\n",
         WORK + "UserWarning: this flag is invalid in greedy mode, so it has no effect\n",
         "WARNING: low on memory\n" + "0.25 0.75\n" * 12,
+        "CondaError: Run 'conda init' before 'conda activate'\n" + WORK,
+        "run.sh: line 3: nvcc: command not found\n" + RESULTS,
+        "slurmstepd: error: couldn't chdir to `/a': No such file or directory: going to /tmp instead\n" + RESULTS,
+        "a.py:3: RuntimeWarning: invalid value encountered in less\n  mask = a < b\n",
+        RESULTS + "Norm of error: 2.6e-04\n",
+        "Namespace(out_of_memory='skip')\n" + RESULTS,
+        "wandb: Currently logged in as: ana. Use `wandb login --relogin` to force relogin\n" + RESULTS,
         WORK + "Name    State    Time limit\nfit     ended    05:00:00\n",
     ],
 )
@@ -83,6 +95,60 @@ def test_a_table_s_heading_does_not_outrank_a_bug(footer):
 )
 def test_only_the_last_run_in_a_file_is_read(log, expected):
     assert read(log).cause == expected
+
+
+@pytest.mark.parametrize(
+    ("log", "expected"),
+    [
+        (START(1) + NO_GPU_MEMORY + START(2) + BUG, "error"),
+        (START(1) + BUG + START(2) + NO_GPU_MEMORY, "gpu_memory"),
+        (START(1) + "=>> PBS: job killed: walltime 3620 exceeded limit 3600\n" + START(2) + BUG, "error"),
+        (START(1) + NO_GPU_MEMORY + START(2) + WORK, "unknown"),
+        (NO_GPU_MEMORY + BUG.replace("line 9", "line 40"), "error"),
+    ],
+)
+def test_a_log_that_begins_again_holds_a_new_run(log, expected):
+    assert read(log).cause == expected
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "Report for job 4411\n" + NO_GPU_MEMORY + "Report for job 4411\nState: FAILED\n",
+        "Mon Mar  3 10:00:01 UTC 2026\nCUDA out of memory\nMon Mar  3 10:09:01 UTC 2026\n" + BUG,
+        "Mesh tools version 4\n" + NO_GPU_MEMORY + "Mesh tools version 4\n" + NO_FILE,
+        "[rank0]: Mesh tools version 4\n" + NO_GPU_MEMORY + "[rank1]: Mesh tools version 4\n" + BUG,
+        NO_GPU_MEMORY + "During handling of the above exception, another exception occurred:\n" + BUG,
+    ],
+)
+def test_a_footer_a_later_step_or_another_process_is_no_new_run(log):
+    assert read(log).cause == "gpu_memory"
+
+
+def test_an_attempt_s_own_log_is_one_run_however_its_steps_begin():
+    log = START(1) + NO_GPU_MEMORY + START(2) + BUG
+    assert diagnose(Evidence(exit_code=1, log=log), is_one_run=True).cause == "gpu_memory"
+
+
+@pytest.mark.parametrize(
+    "aftermath",
+    [
+        NO_FILE,
+        "cp: cannot stat 'fit.pt': No such file or directory\n",
+        "Exception in thread Thread-2:\n" + NO_PEER,
+        "Error in atexit._run_exitfuncs:\n" + NO_PEER,
+    ],
+)
+def test_an_exception_outranks_what_it_left_behind(aftermath):
+    assert read(BUG + aftermath).evidence == "RuntimeError: no samples"
+
+
+def test_a_missing_file_counts_after_an_exception_that_was_got_past():
+    assert read(BUG + WORK + NO_FILE).cause == "config"
+
+
+def test_matlab_s_message_is_quoted_with_its_function():
+    assert read("Error using vertcat\nDimensions differ.\n").evidence == "Error using vertcat: Dimensions differ."
 
 
 @pytest.mark.parametrize("wrapper", ["Error executing process > 'FIT'\nCaused by:\n  {}\n", WORK + "{}\nExiting.\n"])

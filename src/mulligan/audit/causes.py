@@ -101,7 +101,7 @@ def _gather(attempt: PastAttempt, log: Log | None) -> Evidence:
 
 def _diagnose(evidence: Evidence, own_values: tuple[str, ...] = (), environments: Environments = ()) -> Finding:
     """Return the diagnosis as a finding, whose evidence is empty if there is none."""
-    diagnosis = diagnose(evidence, own_values=own_values, environments=environments)
+    diagnosis = diagnose(evidence, own_values=own_values, environments=environments, is_one_run=True)
     return Finding(
         cause=diagnosis.cause,
         evidence="" if diagnosis.basis is Basis.NOTHING else diagnosis.evidence,

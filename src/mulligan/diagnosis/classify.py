@@ -43,7 +43,7 @@ ADVICE_BY_CAUSE = {
     Cause.CONFIG: "Retrying will not help: fix the command, its environment or its permissions.",
     Cause.CANCELLED: "Someone stopped it. `mulligan retry` runs it again.",
 }
-GUESS_ADVICE = "No known message matched, so the cause is a guess from the wording; `rules:` can correct it."
+GUESS_ADVICE = "The log only hints at this cause; `rules:` can correct it."
 _MISSING_OUTPUT_ADVICE = (
     "Check that `outputs:` names what the command writes, and that the command does not hide a failure."
 )
@@ -149,14 +149,16 @@ def diagnose(
     own_values: Sequence[str] = (),
     environments: Environments = (),
     successful_logs: Sequence[str] = (),
+    is_one_run: bool = False,
 ) -> Diagnosis:
     """Find the cause of a failure. Whatever the result quotes has its secrets masked.
 
     `own_values` are the job's name and its row's values, which the fingerprint ignores. `environments` hold the
     variables that the job could read, so that the values of the secret ones are masked too. `successful_logs` come
     from jobs of the same kind that succeeded, so a line that they show too is not why this one failed.
+    `is_one_run` says that the log is one attempt's own, so that steps which begin alike are not taken for several runs.
     """
-    classifier = _Classifier(evidence, own_values, environments, successful_logs)
+    classifier = _Classifier(evidence, own_values, environments, successful_logs, is_one_run)
     rule_result = apply_rules(rules, evidence.exit_code, classifier.log, environments)
     diagnosis = (
         classifier.by_rule(rule_result)
@@ -174,7 +176,12 @@ class _Classifier:
     """A _Classifier diagnoses one failure. Each `by_` method tries one kind of evidence, and returns None to pass."""
 
     def __init__(
-        self, evidence: Evidence, own_values: Sequence[str], environments: Environments, successful_logs: Sequence[str]
+        self,
+        evidence: Evidence,
+        own_values: Sequence[str],
+        environments: Environments,
+        successful_logs: Sequence[str],
+        is_one_run: bool,
     ) -> None:
         self.log = clean(evidence.log)
         # Snakemake exits 1 whatever its rule did, and only its log has the rule's own status.
@@ -183,6 +190,7 @@ class _Classifier:
         self._own_values = own_values
         self._environments = environments
         self._successful_logs = successful_logs
+        self._is_one_run = is_one_run
 
     def by_rule(self, result: RuleResult) -> Diagnosis | None:
         """Take the cause from the user's rule that matched."""
@@ -269,9 +277,9 @@ class _Classifier:
     @cached_property
     def _root_cause(self) -> RootCause | None:
         """Read the log, which is the slow part, only if it is needed."""
-        root = find_root_cause(self.log, self._environments, self._successful_logs)
+        root = find_root_cause(self.log, self._environments, self._successful_logs, self._is_one_run)
         if root and root.is_guess:
-            return replace(root, advice=f"{GUESS_ADVICE} {ADVICE_BY_CAUSE[root.cause]}")
+            return replace(root, advice=f"{GUESS_ADVICE} {root.advice or ADVICE_BY_CAUSE[root.cause]}")
         return root
 
     def _mask(self, text: str) -> str:

@@ -128,6 +128,8 @@ def is_only_named(line: str, start: int, end: int) -> bool:
         return True
     if " " in words:
         return False
+    if "_" in words and words.islower() and line.startswith("=", end):
+        return True
     is_in_path = before.endswith("/") and words.islower() and line[end : end + 1] in ("/", "-", "")
     return is_in_path or bool(_START_OF_URL.search(line, max(start - _URL_REACH, 0), start))
 

@@ -8,6 +8,9 @@ from msgspec import Struct
 
 from mulligan.diagnosis.false_positives import SHORTAGES, is_impossible_request, is_one_guess_of_many, is_quotation
 from mulligan.diagnosis.lines import (
+    ends_background_traceback,
+    ends_ignored_traceback,
+    ends_table_of_results,
     find_complaint,
     is_carrying_on,
     is_exception,
@@ -19,6 +22,7 @@ from mulligan.diagnosis.lines import (
     is_warning,
     may_be_trouble,
     reports_lost_work,
+    reports_missing_file,
 )
 from mulligan.diagnosis.matching import Kind, Match
 from mulligan.diagnosis.noise import is_usual
@@ -77,7 +81,7 @@ class Finding(Struct):
     overrides: bool = False  # Its signature overrides or rebuts others.
     is_mild: bool = False  # It is a warning, or something that the program meant to retry.
     is_outlived: bool = False  # The program made progress afterwards.
-    is_guess: bool = False  # It comes from keywords, and not from a signature.
+    is_guess: bool = False  # Its signature is only a hint of its cause.
 
 
 def collect_findings(
@@ -103,6 +107,16 @@ def collect_findings(
     return [finding for finding in findings if finding.weight]
 
 
+def is_aftermath(finding: Finding, lines: list[str]) -> bool:
+    """Tell whether a finding is of a kind that an earlier failure leaves behind.
+
+    The next step misses a file, peers lose their connections, and background threads lose the main one.
+    """
+    if finding.weight is Weight.SYMPTOM or ends_background_traceback(lines, finding.index):
+        return True
+    return finding.cause is Cause.CONFIG and reports_missing_file(lines[finding.index])
+
+
 def _from_matches(lines: list[str], index: int, matches: list[Match]) -> Finding:
     best = matches[0]
     signature = best.signature
@@ -110,7 +124,9 @@ def _from_matches(lines: list[str], index: int, matches: list[Match]) -> Finding
         # It weighs the most, so that it also outranks a platform's report of the kill that followed.
         return Finding(index, best.start, Cause.ERROR, Weight.PLATFORM, _IMPOSSIBLE_REQUEST_ADVICE)
     overrides = signature.overrides or signature.kind is Kind.REBUTTAL
-    return Finding(index, best.start, signature.cause, _weigh(lines[index], matches), signature.advice, overrides)
+    weight = _weigh(lines[index], matches)
+    is_guess = signature.kind is Kind.VAGUE and signature.cause not in (Cause.ERROR, Cause.UNKNOWN)
+    return Finding(index, best.start, signature.cause, weight, signature.advice, overrides, is_guess=is_guess)
 
 
 def _weigh(line: str, matches: list[Match]) -> Weight:
@@ -152,7 +168,7 @@ def _discount_if_mild(finding: Finding, lines: list[str]) -> None:
         carries_on = is_carrying_on(line[: finding.position])
     else:
         carries_on = is_carrying_on(line) and not is_exception(line)
-    if carries_on or is_set_up(line):
+    if carries_on or is_set_up(line) or ends_ignored_traceback(lines, finding.index):
         finding.is_mild = True
         finding.weight = min(finding.weight, Weight.FAINT)
         return
@@ -160,8 +176,9 @@ def _discount_if_mild(finding: Finding, lines: list[str]) -> None:
     finding.is_mild = is_warning(lines, finding.index) or is_retrying(line) or _promises_recovery(next_line)
     if finding.weight < Weight.CLEAR and is_routine_record(line):
         finding.weight = Weight.NONE
-    if finding.cause is Cause.CONFIG and finding.weight < Weight.CLEAR and is_warning(lines, finding.index):
-        finding.weight = Weight.NONE  # Libraries warn of settings all the time.
+    is_general = finding.weight is Weight.COMPLAINT or (finding.cause is Cause.CONFIG and finding.weight < Weight.CLEAR)
+    if is_general and is_warning(lines, finding.index):
+        finding.weight = Weight.NONE  # Libraries warn of settings and of odd values all the time.
     if finding.is_mild and _is_only_tight_memory(finding, line):
         finding.weight = min(finding.weight, Weight.LINGERING)
 
@@ -246,5 +263,7 @@ def _max_weight_if_mild(finding: Finding) -> Weight:
 def _progress_lines(lines: list[str], start: int, end: int, troubled: set[int]) -> Iterator[int]:
     """Yield the indexes of the lines from `start` to `end` that show progress and no trouble, the last first."""
     for index in reversed(range(max(end - _MAX_LINES_SEARCHED_FOR_PROGRESS, start), end)):
-        if index not in troubled and is_progress(lines[index]) and not is_quotation(lines, index):
+        if index in troubled:
+            continue
+        if ends_table_of_results(lines, index) or (is_progress(lines[index]) and not is_quotation(lines, index)):
             yield index

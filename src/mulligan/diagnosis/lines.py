@@ -17,7 +17,8 @@ _MIN_QUOTED_AFTER = 70  # Characters from the position of interest on, below whi
 _QUOTED_BEFORE = 80  # Characters before that position, when it does.
 _LEVEL_WITHIN = 160  # Characters from the start of a line.
 _EXCEPTION_WITHIN = 300
-_MAX_IGNORED_TRACEBACK_LINES = 30
+_MAX_TRACEBACK_LINES = 30
+_MIN_ROWS_OF_RESULTS = 10
 _MAX_RECORD_LINES = 6
 _LINES_CACHED = 64  # Many tests of one line, and of its neighbours, each need its message.
 
@@ -51,11 +52,16 @@ _LEVEL = re.compile(
 )
 # A line that announces a warning in the next line, as R's and Python's do.
 _WARNING_FOLLOWS = re.compile(r"Warning(?: messages?| in .*)?:$|Exception ignored (?:in|on)")
-# Trouble in setting a job up, after which a shell goes on: in a login profile, with modules, or in tidying files.
+_PYTHON_WARNING = re.compile(r"\S+:\d++: \w*Warning: ")
+# How Python introduces the traceback of an exception that does not stop the program.
+_IGNORED_TRACEBACK = ("Exception ignored", "Error in atexit", "--- Logging error")
+# Trouble in setting a job up, after which a shell goes on: in a profile, with modules or conda, or in tidying up.
 _SET_UP = re.compile(
     r"""(?x) \S*?/(?:\.(?:bash|zsh|t?csh)\w*+|\.?profile|profile\.d/[^\s:]++|bashrc):\  | Lmod\ has\ detected
     | ModuleCmd_\w++\.c | .{0,40}Unable\ to\ locate\ a\ modulefile | (?:mkdir|ln):\ .*File\ exists$
-    | (?:rm|rmdir):\ .*No\ such\ file | (?:tput|stty):\ """
+    | (?:rm|rmdir):\ .*No\ such\ file | (?:tput|stty):[ ]
+    | .{0,120}\b(?:module|conda|(?:de)?activate):\ (?:command\ not\ found|No\ such\ file)
+    | \w+Error:\ .*'conda\ activate' | .{0,40}couldn't\ chdir\ .*No\ such\ file"""
 )
 _NORMAL_END = re.compile(
     r"(?i)\W*+(?:(?:all|job|script|run|program) )?(?:done|ends|ended|finished|completed?)"
@@ -89,6 +95,8 @@ _NOT_PROGRESS = re.compile(
     | \bat\ \S+:\d|checkpoint|\blogs?\b|connecting|resolving|\.\.\.\ done|^done\W*$
     | (?:job|task|run|workflow|pipeline)\W[\w ]{0,12}(?:finished|completed?|done)"""
 )
+_ROW_OF_NUMBERS = re.compile(r"[\s,|]*+(?:[-+]?\d[\d.]*+(?:[eED][-+]?\d++)?(?:[\s,|]++|$))++")
+_MISSING_FILE = re.compile(r"(?i)no such file|file ?not ?found|cannot stat|does not exist")
 _EXCEPTION = re.compile(
     r"(?:^|: |\" )(?:[\w$]++(?:\.|::))*+[A-Z][\w$]*(?:Error|Exception|Fault|Failure)\b(?::|$| \()"
     r"|^(?:Exception|Error in .*):|^panic: |panicked at|what\(\):"
@@ -97,6 +105,7 @@ _EXCEPTION = re.compile(
 _COMPLAINT = re.compile(
     r"(?i)(?<![\w/.=-])(?:error|fatal|failed|failure|exception|panic|abort(?:ed|ing)?|cannot|can't|unable to|could not"
     r"|couldn't|invalid|critical|severe)(?![\w/=-]|\.\w|\W{1,2}(?:0|none|null)\b(?![.:]))(?<!\b0 failed)(?<!no error)"
+    r"(?![ :=]{1,4}+-?\d++\.\d++(?:e[-+]?\d++)?%?(?:$|[,;]))"  # A measure, as in "test error: 0.25".
     r"(?! (?:messages|rates?|bars?|estimates?|correction|handling|tolerance)\b)"
 )
 # Every match of _EXCEPTION or _COMPLAINT holds one of these. "fa" stands for fail, fatal and fault.
@@ -203,7 +212,9 @@ def is_warning(lines: list[str], index: int) -> bool:
         return not (is_exception(line) or message_of(line).startswith(("ERROR", "Error")))
     if index and _WARNING_FOLLOWS.match(message_of(lines[index - 1])):
         return True
-    return _ends_ignored_traceback(lines, index) or _continues_debug_record(lines, index)
+    if index and line.startswith("  ") and _PYTHON_WARNING.match(lines[index - 1]):  # It is the warning's source line.
+        return True
+    return ends_ignored_traceback(lines, index) or _continues_debug_record(lines, index)
 
 
 def is_routine_record(line: str) -> bool:
@@ -223,14 +234,24 @@ def _continues_debug_record(lines: list[str], index: int) -> bool:
     return False
 
 
-def _ends_ignored_traceback(lines: list[str], index: int) -> bool:
-    """Tell whether a line ends the traceback that Python prints for an exception in a destructor, before it goes on."""
-    for earlier in range(index - 1, max(index - _MAX_IGNORED_TRACEBACK_LINES, 0), -1):
+def _line_before_traceback(lines: list[str], index: int) -> str:
+    """Return the line that introduces the Python traceback which this line ends, or nothing if it ends none."""
+    for earlier in range(index - 1, max(index - _MAX_TRACEBACK_LINES, 0), -1):
         if lines[earlier].startswith("Traceback"):
-            return lines[earlier - 1].startswith("Exception ignored")
+            return lines[earlier - 1]
         if not lines[earlier].startswith(" "):
             break
-    return False
+    return ""
+
+
+def ends_ignored_traceback(lines: list[str], index: int) -> bool:
+    """Tell whether a line ends a traceback that Python prints before it goes on, such as one from a destructor."""
+    return _line_before_traceback(lines, index).startswith(_IGNORED_TRACEBACK)
+
+
+def ends_background_traceback(lines: list[str], index: int) -> bool:
+    """Tell whether a line ends the traceback of a Python thread other than the main one."""
+    return _line_before_traceback(lines, index).startswith("Exception in thread")
 
 
 def is_set_up(line: str) -> bool:
@@ -264,6 +285,17 @@ def is_progress(line: str) -> bool:
     if _RECOVERY.search(message) and not _COMPLAINT.search(message):
         return True
     return bool(_PROGRESS.search(message)) and not _NOT_PROGRESS.search(message)
+
+
+def ends_table_of_results(lines: list[str], index: int) -> bool:
+    """Tell whether a line is the last of many that hold only numbers, which is how a simulation shows progress."""
+    start = index + 1 - _MIN_ROWS_OF_RESULTS
+    return start >= 0 and all(map(_ROW_OF_NUMBERS.fullmatch, reversed(lines[start : index + 1])))
+
+
+def reports_missing_file(line: str) -> bool:
+    """Tell whether a line says that a file is not there."""
+    return bool(_MISSING_FILE.search(line))
 
 
 def is_exception(line: str) -> bool:

@@ -7,9 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mulligan.diagnosis.false_positives import is_frame, is_quotation
-from mulligan.diagnosis.findings import LASTING_CAUSES, Finding, Weight, collect_findings
+from mulligan.diagnosis.findings import LASTING_CAUSES, Finding, Weight, collect_findings, is_aftermath
 from mulligan.diagnosis.fingerprints import source_location
-from mulligan.diagnosis.keyword_fallback import guess_cause
 from mulligan.diagnosis.lines import (
     Environments,
     is_chain_link,
@@ -24,9 +23,10 @@ from mulligan.diagnosis.lines import (
     without_image_pulls,
 )
 from mulligan.diagnosis.matching import find_matches, lines_to_search
-from mulligan.diagnosis.noise import is_usual, last_run
+from mulligan.diagnosis.noise import is_usual
 from mulligan.diagnosis.notebooks import with_plain_tracebacks
 from mulligan.diagnosis.phrases import WORD
+from mulligan.diagnosis.runs import last_recorded_run, since_last_restart
 from mulligan.diagnosis.snakemake_logs import without_snakemake
 from mulligan.model.evidence import Cause
 
@@ -36,13 +36,14 @@ _LAUNCHER = re.compile(r"mpirun|mpiexec|prterun|srun:|KILLED BY SIGNAL")
 _FAILED_TASK = re.compile(r"(?i)(?:exited|terminated) with (?:an error )?(?:exit )?(?:code|status)")
 _MAX_LINES_OF_A_BARE_MESSAGE = 5
 _MAX_LINES_OF_A_FRAME = 5  # Python follows each with its source, and with marks under that.
-_ONLY_LEAVES = re.compile(r"(?i)(?:exiting|quitting|stopping|stop)\W*+")
+_ONLY_LEAVES = re.compile(r"(?i)(?:exiting|quitting|stopping|stop(?: \d++)?)\W*+")
 _OBJECTION = re.compile(
     r"(?i)\b(?:no|not|bad|wrong|missing|must|too|unknown|unexpected|unsupported|illegal|expected|empty|requires?d?)\b"
     r"|n't\b"
 )
 # Two lines of one sentence, which was wrapped to fit a terminal.
 _WRAPPED_SENTENCE = re.compile(r"[A-Z][^:\n]{58,78}[a-z,]\n[a-z]++ [^:\n]*?\.(?: |$)")
+_NAMES_ONLY_A_FUNCTION = re.compile(r"Error using ++\S++(?: \(line \d++\))?")  # MATLAB's message is in the next line.
 _SPACE_SHORTAGES = frozenset({Cause.MEMORY, Cause.GPU_MEMORY, Cause.DISK})
 # Each of these can lead to the messages of the other causes, but is never the result of one.
 _UNDERLYING_CAUSES = LASTING_CAUSES | {Cause.PREEMPTED, Cause.CAPACITY, Cause.TIMEOUT}
@@ -77,21 +78,19 @@ class RootCause(Struct, frozen=True):
 
 
 def find_root_cause(
-    text: str, environments: Environments = (), successful_logs: Sequence[str] = ()
+    text: str, environments: Environments = (), successful_logs: Sequence[str] = (), is_one_run: bool = False
 ) -> RootCause | None:
     """Read a cleaned log, and return its root cause, or None if it has no text. Only what is quoted is masked."""
-    text = with_plain_tracebacks(without_snakemake(without_image_pulls(last_run(text))))
+    text = with_plain_tracebacks(without_snakemake(without_image_pulls(last_recorded_run(text))))
     lines = split_lines(text)
     if not lines:
         return None
     lowered = lines_to_search(lines)
     matches = find_matches(lines, lowered)
     findings = collect_findings(lines, lowered, matches, successful_logs)
+    if not is_one_run:
+        findings = since_last_restart(findings, lines)
     root = _choose_root(findings, lines) if findings else _last_words(lines, successful_logs)
-    reports_nothing = root.cause is Cause.UNKNOWN and root.weight is Weight.NONE
-    guess = None if reports_nothing else guess_cause(root, lines, matches)
-    if guess and not is_usual(lines[guess.index], successful_logs):
-        root = guess
 
     line = mask_line(lines[root.index], text, environments).rstrip()
     if root.index + 1 < len(lines):
@@ -100,6 +99,8 @@ def find_root_cause(
     evidence = quote(line, position_after_masking)
     if root.index and _WRAPPED_SENTENCE.match(f"{lines[root.index - 1]}\n{line}"):
         evidence = quote(f"{mask_line(lines[root.index - 1], text, environments)} {line}")
+    if root.index + 1 < len(lines) and _NAMES_ONLY_A_FUNCTION.fullmatch(message_of(line)):
+        evidence = quote(f"{line}: {mask_line(lines[root.index + 1], text, environments)}")
     message = message_of(line)
     return RootCause(
         root.cause,
@@ -122,7 +123,7 @@ def _last_words(lines: list[str], successful_logs: Sequence[str]) -> Finding:
     if index and _ONLY_LEAVES.fullmatch(message_of(lines[index])):
         index -= 1
     line = lines[index]
-    is_routine = is_progress(line) or is_normal_end(line) or is_warning(lines, index)
+    is_routine = not WORD.search(line.lower()) or is_progress(line) or is_normal_end(line) or is_warning(lines, index)
     ends_traceback = any(map(is_frame, lines[max(0, index - _MAX_LINES_OF_A_FRAME) : index]))
     is_message = len(lines) <= _MAX_LINES_OF_A_BARE_MESSAGE or ends_traceback or _OBJECTION.search(line)
     may_be_why = is_message and not is_routine and not is_usual(line, successful_logs)
@@ -153,6 +154,7 @@ def _choose_root(findings: list[Finding], lines: list[str]) -> Finding:
     for later in heaviest[1:]:
         if _is_better_root(later, root, lines):
             root = later
+    root = _exception_behind_aftermath(root, findings, lines)
     if root.cause is Cause.ERROR:
         return _unwrap_exception(root, findings, lines)
     if root.cause in (Cause.UNKNOWN, Cause.CANCELLED) and root.weight is Weight.VAGUE:
@@ -166,6 +168,24 @@ def _last_report(findings: list[Finding]) -> list[Finding]:
     while start and findings[start].index - findings[start - 1].index <= _MAX_REPORT_LINES:
         start -= 1
     return findings[start:]
+
+
+def _exception_behind_aftermath(root: Finding, findings: list[Finding], lines: list[str]) -> Finding:
+    """Return an earlier exception that the program did not get past, if `root` may be its effect, or else `root`."""
+    if root.weight is Weight.SYMPTOM or not is_aftermath(root, lines):  # A symptom counts only from another process.
+        return root
+    for finding in findings:
+        is_fatal = finding.weight is Weight.EXCEPTION and not finding.is_outlived
+        is_separate = finding.index < root.index and not _chain_link(finding, root, lines)
+        if is_fatal and is_separate and _has_ended_a_program(finding, root, lines):
+            return finding
+    return root
+
+
+def _has_ended_a_program(exception: Finding, later: Finding, lines: list[str]) -> bool:
+    """Tell whether an exception's report was complete before a later finding, which is then no part of it."""
+    follows_frames = any(map(is_frame, lines[max(0, exception.index - _MAX_LINES_OF_A_FRAME) : exception.index]))
+    return follows_frames or "Execution halted" in lines[exception.index : later.index]
 
 
 def _failure_behind_stop(stop: Finding, findings: list[Finding], lines: list[str]) -> Finding:

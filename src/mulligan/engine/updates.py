@@ -269,8 +269,8 @@ def _diagnose(job: Job | None, evidence: Evidence, successful_logs: list[str]) -
     from mulligan.diagnosis import diagnose  # A run without failures never pays for loading it.
 
     if job is None:
-        return diagnose(evidence, environments=environments_of(job))
-    return diagnose(evidence, job.spec.rules, job.values, environments_of(job), successful_logs)
+        return diagnose(evidence, environments=environments_of(job), is_one_run=True)
+    return diagnose(evidence, job.spec.rules, job.values, environments_of(job), successful_logs, is_one_run=True)
 
 
 def _diagnose_stall(job: Job | None) -> Diagnosis:
