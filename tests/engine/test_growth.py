@@ -4,7 +4,7 @@ import pytest
 from engine.scripted import Outcome, killed
 
 from mulligan.ledger.documents import job_documents
-from mulligan.ledger.size_advice import advise_run
+from mulligan.ledger.size_advice import SizeAdviser
 from mulligan.model.evidence import Cause
 from mulligan.model.resources import GIB, HOUR
 
@@ -85,7 +85,7 @@ def test_more_memory_is_advised_only_if_the_request_was_too_little(world, peak, 
     world.script["a"] = [Outcome(runs_for=1.5 * HOUR, peak=int(peak * GIB), grows=growing(8))]
     world.drive({"a": {"resources": SIZE}})
     with world.store() as store:
-        assert [each.setting for each in advise_run(store).values()] == advice
+        assert [each.setting for each in SizeAdviser(store).advice_for(world.job("a"), world.attempts("a"))] == advice
 
 
 def test_a_job_that_is_killed_at_its_ceiling_gives_up(world):

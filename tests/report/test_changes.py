@@ -1,6 +1,10 @@
+import random
+
 import pytest
 
 from mulligan.cli.report.changes import suggest_changes
+from mulligan.ledger.ledger import Ledger
+from mulligan.ledger.size_advice import SizeAdviser, advise_run, keys_that_concern
 from mulligan.model.evidence import Refund
 from mulligan.model.growth import Growth
 from mulligan.model.resources import GIB, HOUR, MIB, MINUTE, Resources
@@ -153,6 +157,30 @@ def test_memory_is_not_lowered_while_any_row_may_need_it(recorded, state, attemp
         recorded.job(f"fit/{row}", {"peak_memory": GIB}, memory=64 * GIB)
     recorded.job("fit/other", *attempts, state=state, memory=64 * GIB)
     assert advice(recorded) == []
+
+
+def test_why_gives_each_row_the_reports_advice_though_it_reads_only_sums(recorded):
+    chance = random.Random(0)
+    for table in range(40):
+        troubles = chance.choice([0, 0.1, 0.5])
+        requests = chance.choice([[4], [64], [4, 64]])
+        for row in range(12):
+            memory = chance.choice(requests) * GIB
+            last = {"peak_memory": chance.randrange(GIB, 3 * GIB), "took": chance.uniform(20, HOUR)}
+            larger = {**last, "memory": 2 * memory, "peak_memory": chance.randrange(2 * memory), "lesson": "with more"}
+            odd = [[], [KILLED], [KILLED, larger], [larger], [{**larger, "took": 1}], [{"cause": "timeout"}]]
+            attempts = chance.choice(odd) if chance.random() < troubles else [last]
+            state = {} if attempts else {"state": JobState.WAITING}
+            recorded.job(f"t{table}/{row}", *attempts, memory=memory, time=4 * HOUR, **state)
+    snapshot = recorded.snapshot()
+    in_report = advise_run(snapshot.run, snapshot.histories)
+    assert {(cause, advice.size.is_less) for (_, cause, _), advice in in_report.items()} == {
+        (cause, is_less) for cause in ("memory", "timeout") for is_less in (False, True)
+    }
+    with Ledger(recorded.state) as ledger:
+        adviser = SizeAdviser(ledger.store_of(ledger.runs()[0]))
+        for history in snapshot.histories:
+            assert adviser.advice_for(*history) == [in_report[key] for key in keys_that_concern(*history, in_report)]
 
 
 def test_lost_work_and_bad_nodes_are_named_dearest_first(recorded):

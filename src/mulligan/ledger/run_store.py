@@ -24,7 +24,7 @@ from mulligan.ledger.records import (
     damage_error,
     group_attempts_by_job,
 )
-from mulligan.ledger.usage import Usage
+from mulligan.ledger.usage import TableUsage
 from mulligan.model.errors import StateError
 from mulligan.model.states import JobState
 
@@ -252,9 +252,9 @@ class RunStore:
         """Return the last few other runs of the same source."""
         return EarlierRuns(self._database, self.id, count)
 
-    def usage(self) -> Usage:
-        """Return what the run's jobs were given and what they used."""
-        return Usage(self._database, self.id)
+    def usage(self, table: str, dimension: str) -> TableUsage:
+        """Return how much of a resource a table's rows were given, and how much they used."""
+        return TableUsage(self._database, self.id, table, dimension)
 
     def jobs_with_attempts(self) -> Iterator[tuple[JobRecord, list[AttemptRecord]]]:
         """Yield each job with its attempts, in one pass and without holding them all."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from math import ceil
 
 from msgspec import Struct
@@ -23,9 +24,9 @@ from mulligan.model.resources import (
     parse_size,
 )
 from mulligan.model.states import JobState
-from mulligan.policy.advice import KnownWork, SizeAdvice, advise_size
+from mulligan.policy.advice import KnownWork, SizeAdvice, advise_size, is_far_too_much
 from mulligan.policy.growth import DIMENSION
-from mulligan.policy.needs import Need, need_of
+from mulligan.policy.needs import Need, need_of, with_headroom
 
 _FOR_OUTLIERS = 'The other rows need no more, so take it from a column of the table, as in `{0}: "{{{0}}}"`.'
 _NO_ROOM = "Raise the pool's `max`, or add a larger pool to its ladder."
@@ -58,28 +59,46 @@ class Advice(Struct, frozen=True):
         return f"Next time, ask for more than {self.too_little}{guess}"
 
 
-def advise_run(store: RunStore) -> dict[GroupKey, Advice]:
-    """Return the advice for all of a run's jobs and tables."""
-    return _advise(store.run(), store.usage().of_run())
+def advise_run(run: RunRecord, histories: Iterable[tuple[JobRecord, list[AttemptRecord]]]) -> dict[GroupKey, Advice]:
+    """Return the advice for all of a run's jobs and tables. One figure would not suit rows whose requests differ."""
+    tables: defaultdict[str, list[JobUsage]] = defaultdict(list)
+    for job, attempts in histories:
+        if not job.removed:
+            tables[job.table_name or job.name].append(JobUsage(job, attempts))
+    advice = {}
+    for rows in tables.values():
+        for cause in DIMENSION:
+            groups: defaultdict[GroupKey, list[JobUsage]] = defaultdict(list)
+            concerned = dict.fromkeys(group_key(row.job, cause) for row in rows if _may_concern(row, cause))
+            for row in rows if concerned else ():
+                groups[group_key(row.job, cause)].append(row)
+            for key in concerned:
+                if found := _advise(run, groups[key], cause, is_whole_table=len(groups) == 1):
+                    advice[key] = found
+    return advice
 
 
 class SizeAdviser:
-    """A SizeAdviser gives the advice for one job after another, and reads each table only once."""
+    """A SizeAdviser gives the advice for one job after another, and reads only what that takes, once."""
 
     def __init__(self, store: RunStore) -> None:
         self._store = store
-        self._tables: dict[str, dict[GroupKey, Advice]] = {}
+        self._usage = cache(store.usage)
+        self._advise_rows = cache(self._read_and_advise)
 
     def advice_for(self, job: JobRecord, attempts: list[AttemptRecord]) -> list[Advice]:
         """Return the advice that concerns a job. That of a row is drawn from all the rows of its table."""
-        store = self._store
-        if not job.table_name:
-            advice = _advise(store.run(), [JobUsage(job, attempts)])
-        elif job.table_name in self._tables:
-            advice = self._tables[job.table_name]
+        row = JobUsage(job, attempts)
+        if job.table_name:
+            keys = (group_key(job, cause) for cause in DIMENSION if _may_concern(row, cause))
+            advice = {key: found for key in keys if (found := self._advise_rows(*key))}
         else:
-            advice = self._tables[job.table_name] = _advise(store.run(), store.usage().of_table(job.table_name))
+            advice = advise_run(self._store.run(), [(job, attempts)])
         return [advice[key] for key in keys_that_concern(job, attempts, advice)]
+
+    def _read_and_advise(self, table: str, cause: Cause, requested: float) -> Advice | None:
+        usage = self._usage(table, DIMENSION[cause])
+        return _advise(self._store.run(), list(usage.rows_that_ask_for(requested)), cause, usage.has_one_request)
 
 
 def group_key(job: JobRecord, cause: Cause) -> GroupKey:
@@ -114,38 +133,34 @@ def _need(job: JobRecord, attempts: list[AttemptRecord], cause: Cause) -> Need |
     return need_of(runs, cause, job.requested.get(DIMENSION[cause]) or 0) if runs else None
 
 
-def _advise(run: RunRecord, usages: Iterable[JobUsage]) -> dict[GroupKey, Advice]:
-    """Group jobs by table and by what they ask for, since one figure would not suit rows whose requests differ."""
-    tables: defaultdict[str, list[JobUsage]] = defaultdict(list)
-    for usage in usages:
-        tables[usage.job.table_name or usage.job.name].append(usage)
-    advice = {}
-    for rows in tables.values():
-        causes_met = {attempt.cause for row in rows for attempt in row.attempts}
-        for cause in DIMENSION:
-            groups: defaultdict[GroupKey, list[JobUsage]] = defaultdict(list)
-            for row in rows:
-                groups[group_key(row.job, cause)].append(row)
-            for key, group in groups.items():
-                requested = key[-1]
-                if (requested or cause in causes_met) and (size := _advise_group(run, group, cause, requested)):
-                    advice[key] = _put_in_words(size, run, group, is_whole_table=len(groups) == 1)
-    return advice
+def _may_concern(row: JobUsage, cause: Cause) -> bool:
+    """Tell cheaply whether a job may have needed more than its request, or far less. Most jobs did neither."""
+    job, attempts, _ = row
+    dimension = DIMENSION[cause]
+    requested = job.requested.get(dimension)
+    if any(each.cause is cause or each.resources.get(dimension) != requested for each in attempts):
+        return True
+    if not (requested and attempts and job.state is JobState.SUCCEEDED):
+        return False
+    last = attempts[-1]
+    used = (last.ended or 0) - (last.started or 0) if dimension == "time" else last.peak_memory or 0
+    return is_far_too_much(dimension, requested, with_headroom(dimension, used))
 
 
-def _advise_group(run: RunRecord, rows: Sequence[JobUsage], cause: Cause, requested: float) -> SizeAdvice | None:
+def _advise(run: RunRecord, rows: Sequence[JobUsage], cause: Cause, is_whole_table: bool) -> Advice | None:
     """Ask the policy about rows that share a request."""
     jobs = [runs for row in rows if (runs := runs_of(*row))]
     if not jobs:
         return None
     dimension = DIMENSION[cause]
+    requested = rows[0].job.requested.get(dimension) or 0
     unfinished = sum(row.jobs for row in rows if row.job.state is not JobState.SUCCEEDED)
     pools = [run.pools[name] for name in {each.pool for row in rows for each in row.attempts} if name in run.pools]
     for size in advise_size(jobs, _most_allowed(pools, dimension), KnownWork(dimension, requested, unfinished)):
         # `memory: auto` gives less by itself. With no request, it also finds enough for the rows that succeed.
         is_automatic = dimension == "memory" and _has_auto_memory(rows)
         if not (is_automatic and (size.is_less or not (requested or size.more_than))):
-            return size
+            return _put_in_words(size, run, rows, is_whole_table)
     return None
 
 

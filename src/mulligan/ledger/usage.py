@@ -1,7 +1,9 @@
 """Reading what the jobs of a run were given and what they used, in the form that the policy's advice takes."""
 
+import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mulligan.ledger.database import Database
 from mulligan.ledger.records import ATTEMPTS, JOBS, AttemptRecord, JobRecord, group_attempts_by_job
@@ -17,18 +19,19 @@ _MIN_SECONDS_SAMPLED = 90
 _FAR_BELOW_THE_LIMIT = 0.5
 
 _SECONDS = "attempts.ended - started"
-# Nearly all the rows of a large table have had one attempt at most, so SQLite adds up those that are alike.
-# Each kind is given by its count, its largest use, and its first job.
-_ALIKE = f"""SELECT count(*), max(peak_memory), max({_SECONDS}), min(id)
-    FROM jobs LEFT JOIN attempts ON job_id = id AND number = 1
-    WHERE run_id = ?1 AND NOT removed AND {{}} AND jobs.attempts <= 1 AND attempts.grown IS NULL
-    GROUP BY coalesce(table_name, name), requested, jobs.grown, state, resources, pool, cause, fingerprint NOT NULL,
-        lesson NOT NULL, is_sized_down, peak_memory NOT NULL, started NOT NULL,
-        {_SECONDS} >= {_MIN_SECONDS_SAMPLED_LOCALLY}, {_SECONDS} >= {_MIN_SECONDS_SAMPLED},
-        resources != requested AND peak_memory >= json_extract(requested, '$.memory'),
-        resources != requested AND {_SECONDS} >= json_extract(requested, '$.time')"""
+# Nearly all the rows of a large table have had one attempt at most, so SQLite adds up those that ran alike.
+# Each kind is given by its request, its first job, its count and its largest use.
+_KINDS = f"""SELECT coalesce(json_extract(requested, ?1), 0) AS request,
+        min(id), count(*), max(peak_memory), max({_SECONDS})
+    FROM jobs INDEXED BY jobs_by_run LEFT JOIN attempts ON job_id = id AND number = 1
+    WHERE run_id = ?2 AND table_name = ?3 AND NOT removed
+    GROUP BY request, json_extract(resources, ?1), CASE WHEN attempts > 1 OR attempts.grown NOT NULL THEN id END,
+        state, pool, cause, fingerprint NOT NULL, lesson NOT NULL OR jobs.grown != '{{}}', is_sized_down,
+        peak_memory > 0, started NOT NULL,
+        ({_SECONDS} >= {_MIN_SECONDS_SAMPLED_LOCALLY}) + ({_SECONDS} >= {_MIN_SECONDS_SAMPLED}),
+        CASE ?1 WHEN '$.time' THEN {_SECONDS} ELSE peak_memory END >= request"""
 _HISTORIES = f"""SELECT {JOBS.columns}, {ATTEMPTS.columns} FROM jobs LEFT JOIN attempts ON job_id = id
-    WHERE {{}} ORDER BY id, number"""
+    WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id, number"""
 
 
 class JobUsage(NamedTuple):
@@ -39,29 +42,24 @@ class JobUsage(NamedTuple):
     jobs: int = 1
 
 
-class Usage:
-    """Usage reads the sizes of one run's jobs, without a record for each row of a large table."""
+class TableUsage:
+    """TableUsage reads how a table's rows used one resource, without a record for each row of a large table."""
 
-    def __init__(self, database: Database, run_id: int) -> None:
+    def __init__(self, database: Database, run_id: int, table: str, dimension: str) -> None:
         self._database = database
-        self._run_id = run_id
+        self._kinds: defaultdict[float, dict[int, Any]] = defaultdict(dict)
+        for request, job_id, *totals in database.rows(_KINDS, f"$.{dimension}", run_id, table):
+            self._kinds[request][job_id] = totals
 
-    def of_table(self, table: str) -> Iterator[JobUsage]:
-        return self._read("table_name = ?2", table)
+    @property
+    def has_one_request(self) -> bool:
+        return len(self._kinds) == 1
 
-    def of_run(self) -> Iterator[JobUsage]:
-        return self._read("?2", True)
-
-    def _read(self, condition: str, parameter: object) -> Iterator[JobUsage]:
-        rows = self._database.rows(_ALIKE.format(condition), self._run_id, parameter)
-        alike = {job_id: (count, peak, seconds) for count, peak, seconds, job_id in rows}
-        chosen = f"""id IN (SELECT value FROM json_each(?3) UNION ALL
-            SELECT id FROM jobs LEFT JOIN attempts ON job_id = id AND number = 1 WHERE run_id = ?1 AND NOT removed
-            AND {condition} AND (jobs.attempts > 1 OR attempts.grown NOT NULL))"""
-        rows = self._database.rows(_HISTORIES.format(chosen), self._run_id, parameter, str(list(alike)))
-        for job, attempts in group_attempts_by_job(rows):
-            count, peak, seconds = alike.get(job.id, (1, None, None))
-            if seconds is not None and attempts[0].started:
+    def rows_that_ask_for(self, amount: float) -> Iterator[JobUsage]:
+        kinds = self._kinds.get(amount, {})
+        for job, attempts in group_attempts_by_job(self._database.rows(_HISTORIES, json.dumps(list(kinds)))):
+            count, peak, seconds = kinds[job.id]
+            if count > 1 and seconds is not None and attempts and attempts[0].started:
                 attempts[0].peak_memory = peak
                 attempts[0].ended = attempts[0].started + seconds
             yield JobUsage(job, attempts, count)

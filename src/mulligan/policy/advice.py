@@ -6,7 +6,7 @@ have been enough, or else to a guess that is called one. It is lowered only wher
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from math import ceil
+from math import ceil, inf
 
 from msgspec import Struct
 
@@ -66,6 +66,11 @@ def advise_size(
     return list(filter(None, [cpus, memory, time]))
 
 
+def is_far_too_much(dimension: str, requested: float, enough: float) -> bool:
+    """Return whether a request is worth lowering to an amount. Only one for memory or time can be."""
+    return requested >= max(_MIN_OVERSIZE_FACTOR * enough, enough + _MIN_SAVED.get(dimension, inf))
+
+
 def _resize(jobs: Sequence[Runs], cause: Cause, limits: Resources, work: KnownWork | None = None) -> SizeAdvice | None:
     """Advise more of a resource or less. Shortages that the request has since outgrown only set a floor."""
     dimension = DIMENSION[cause]
@@ -74,7 +79,7 @@ def _resize(jobs: Sequence[Runs], cause: Cause, limits: Resources, work: KnownWo
     # A history does not show what the script now asks for, so only a few old shortages are taken to be mended.
     if more and not ((work or more.is_for_outliers) and more.amount and more.amount <= requested):
         return more
-    if dimension not in _MIN_SAVED or not _shows_the_most_needed(jobs, dimension, work):
+    if not _shows_the_most_needed(jobs, dimension, work):
         return None
     return _less(jobs, dimension, requested, minimum=(more.amount or 0) if more else 0)
 
@@ -194,7 +199,7 @@ def _less(jobs: Sequence[Runs], dimension: str, requested: float, minimum: int) 
     combine = sum if dimension == "time" else max
     most = max(combine([run.used(dimension) for run in job]) for job in jobs)
     amount = max(with_headroom(dimension, most), minimum)
-    if requested < max(_MIN_OVERSIZE_FACTOR * amount, amount + _MIN_SAVED[dimension]):
+    if not is_far_too_much(dimension, requested, amount):
         return None
     total = _count(job[-1] for job in jobs)
     subject = "It" if total == 1 else plural(total, "job")

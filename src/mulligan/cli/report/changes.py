@@ -8,7 +8,7 @@ from msgspec import Struct
 from mulligan.cli.report.snapshot import RunSnapshot, is_wasted, seconds_run
 from mulligan.cli.terminal import format_money
 from mulligan.ledger.records import AttemptRecord, RunRecord
-from mulligan.ledger.size_advice import GroupKey, keys_that_concern
+from mulligan.ledger.size_advice import GroupKey, advise_run, keys_that_concern
 from mulligan.model.evidence import Cause, Refund
 from mulligan.model.growth import sizes_over_time
 from mulligan.model.resources import GIB, HOUR, MINUTE, format_duration
@@ -51,13 +51,14 @@ def suggest_changes(snapshot: RunSnapshot) -> list[SuggestedChange]:
 
 def _suggest_sizes(snapshot: RunSnapshot) -> Iterator[SuggestedChange]:
     """Yield the advice on sizes, each with the jobs that it concerns and what it would have saved."""
-    concerned: dict[GroupKey, list[int]] = {key: [] for key in snapshot.size_advice}
+    all_advice = advise_run(snapshot.run, snapshot.histories)
+    concerned: dict[GroupKey, list[int]] = {key: [] for key in all_advice}
     for position, (job, attempts) in enumerate(snapshot.histories):
-        for key in keys_that_concern(job, attempts, snapshot.size_advice):
+        for key in keys_that_concern(job, attempts, all_advice):
             concerned[key].append(position)
     for key, positions in concerned.items():
         spec_name, cause, _ = key
-        advice = snapshot.size_advice[key]
+        advice = all_advice[key]
         size = advice.size
         attempts = [attempt for position in positions for attempt in snapshot.histories[position][1]]
         if size.is_less:

@@ -9,7 +9,6 @@ from mulligan.ledger.documents import FailureGroup, failure_groups
 from mulligan.ledger.lease import is_driven
 from mulligan.ledger.records import AttemptRecord, HookRecord, JobRecord, RunRecord
 from mulligan.ledger.run_store import RunStore
-from mulligan.ledger.size_advice import Advice, GroupKey, advise_run
 from mulligan.model.evidence import Refund
 from mulligan.model.text import printable
 
@@ -24,7 +23,6 @@ class RunSnapshot(Struct):
     has_controller: bool
     histories: list[JobHistory]
     failure_groups: list[FailureGroup]
-    size_advice: dict[GroupKey, Advice]
     failed_hooks: list[HookRecord]
     commands: dict[str, str]
 
@@ -44,7 +42,6 @@ def take_snapshot(store: RunStore) -> RunSnapshot:
             taken_at=time.time(),
             has_controller=is_driven(store, run),
             failure_groups=failure_groups(store),
-            size_advice=advise_run(store),
             failed_hooks=store.failed_hooks(),
             commands={verb: printable(store.command(verb)) for verb in verbs},
         )
