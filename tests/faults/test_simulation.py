@@ -10,7 +10,7 @@ pytestmark = pytest.mark.timeout(600)  # On a busy machine.
 
 SEEDS = 140
 # Each once broke a promise: an old plan applied over a newer, a removed row gathered, and so on.
-RARE_SEEDS = (167, 231, 311, 635, 849, 1665, 31859, 33735)
+RARE_SEEDS = (167, 231, 311, 635, 849, 1665, 31859, 33735, 34541)
 SWEPT_SEED = 267  # A short one, in which a person's files are set aside.
 ACTS = {"run --once", "cancel", "retry", "retry --force", "edit", "interrupt", "clock jump"}
 REACHED = {"lease taken from the living", "job held", "refund for outage", "refund for node", "refund for progress"}

@@ -76,7 +76,7 @@ class Hooks:
 
         Without a plan that cannot be known, so it is left for a later controller.
         """
-        if self._definition(kind, node) or not self._run.has_plan:
+        if self._definition(kind, node) or not self._run.has_plan or _awaits_its_job(kind, node):
             self._add(HookRecord(0, self._store.id, node.record.id, attempt_number, kind), node)
 
     def notify(self, message: dict[str, Any]) -> None:
@@ -87,6 +87,9 @@ class Hooks:
         """Launch the calls whose turn has come, and cancel those that are long overdue."""
         while self._idle_queues and len(self._running) < _MAX_RUNNING:
             call = self._idle_queues.popleft()[0]
+            if _awaits_its_job(call.record.kind, call.node):
+                self._dequeue(call)
+                continue
             if call.hook is None:
                 self._finish(call, now, failure=None)
                 continue
@@ -136,7 +139,7 @@ class Hooks:
             node.pending_hooks += 1
 
     def _finish(self, call: _HookCall, now: float, failure: str | None) -> None:
-        """Record the end of a call, and go on to its job's next hook, or to what follows from the job's state."""
+        """Record the end of a call, and report a failure."""
         record = call.record
         record.ended = now
         record.failure = failure
@@ -145,6 +148,11 @@ class Hooks:
             whose = f"{call.node.record.name}: its " if call.node else ""
             log = self._store.layout.hook_log(record)
             self._run.events.message(f"{whose}{record.kind} command failed ({failure}). See {log}")
+        self._dequeue(call)
+
+    def _dequeue(self, call: _HookCall) -> None:
+        """Take a call out of its queue, and go on to its job's next hook, or to what follows from the job's state."""
+        record = call.record
         if record.kind is HookKind.CLEANUP:
             self._release_outputs(call)
         queue = self._queues[record.job_id]
@@ -188,6 +196,14 @@ class Hooks:
         with open(path, "w") as message:
             message.write(f"{record.input}\n")
         return launch_builder.notify_launch(self._run, hook, handle, path)
+
+
+def _awaits_its_job(kind: HookKind, node: JobNode | None) -> bool:
+    """Return whether a call is a cleanup for a job that has left the plan, and so stays pending in case that returns.
+
+    A glob's rows leave it for a while whenever their parent runs again.
+    """
+    return kind is HookKind.CLEANUP and (node is None or node.is_removed)
 
 
 def _describe_failure(evidence: Evidence) -> str | None:

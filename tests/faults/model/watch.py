@@ -89,8 +89,7 @@ class Watch:
 
     def require_cleanup(self, execution):
         job, number = execution.launch.job, execution.launch.env["MULLIGAN_ATTEMPT"]
-        has_a_hook = "cleanup" in self._project.entry_of(job) and not self.staleness.has_returned(execution)
-        if has_a_hook and not execution.has_succeeded:  # A row has no hooks while it is withdrawn.
+        if "cleanup" in self._project.entry_of(job) and not execution.has_succeeded:
             require(self.has_run_hook("cleanup", job, number), "hooks", f"no cleanup followed {execution}")
 
     def live_executions(self):
