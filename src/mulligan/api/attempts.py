@@ -21,7 +21,6 @@ from mulligan.api.diagnose import diagnose_exception
 from mulligan.api.exceptions import GAVE_UP_NOTE, evidence_from_exception, is_interruption, retry_after, set_note
 from mulligan.api.settings import DEFAULT_POOL, RetrySettings, merge_policy, read_ladder, read_settings, read_size
 from mulligan.api.types import Count, Policy, PoolsByName, Resources, Steps
-from mulligan.diagnosis.classify import ADVICE_BY_CAUSE
 from mulligan.model.decisions import Action, Decision
 from mulligan.model.evidence import Cause, Diagnosis, Evidence
 from mulligan.model.pools import Pool
@@ -123,6 +122,8 @@ class Retrier:
 
     def _history_note(self, last_diagnosis: Diagnosis) -> str:
         """Return the note for the last exception: a line for each attempt, and then any specific advice."""
+        from mulligan.diagnosis.classify import ADVICE_BY_CAUSE  # It is loaded only once something has failed.
+
         lines = self._failure_lines.copy()
         if len(lines) > _FIRST_ATTEMPTS_SHOWN + _LAST_ATTEMPTS_SHOWN:
             lines[_FIRST_ATTEMPTS_SHOWN:-_LAST_ATTEMPTS_SHOWN] = ["..."]

@@ -9,7 +9,6 @@ from typing import Any, TypeGuard
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mulligan import diagnosis as log_diagnosis
 from mulligan.api import types
 from mulligan.api.exceptions import evidence_from_exception, evidence_from_status, summarize, unwrap, verdict_by_type
 from mulligan.backends.files import read_tail
@@ -123,7 +122,9 @@ def _diagnose_by_text_or_type(error: BaseException, evidence: Evidence, rules: S
 
 def _diagnose_evidence(evidence: Evidence, rules: Sequence[Rule]) -> Diagnosis:
     """Diagnose as the engine does, and mask the secrets that are in this process's environment."""
-    return log_diagnosis.diagnose(evidence, rules, environments=[os.environ])
+    from mulligan import diagnosis  # A program in which nothing fails never pays for loading it.
+
+    return diagnosis.diagnose(evidence, rules, environments=[os.environ])
 
 
 def _read_log(failure: object) -> str:
