@@ -10,7 +10,6 @@ import ctypes
 import os
 import random
 import resource
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -33,7 +32,7 @@ class Case(NamedTuple):
     size: int
     files: dict[str, str | Callable[[int], str]]
     steps: dict[str, str]  # By title. One whose title starts with "_" only prepares the next, and is not shown.
-    needs: str = "mulligan"  # A program without which the case is left out.
+    needs: str = "true"  # A shell command. If it fails, the case is left out.
 
 
 def lines(template, header=""):
@@ -67,6 +66,7 @@ def trace(size):
 
 ROWS = lines("{n},{group},{last}", header="n,sample,last\n")
 TABLE = "a: {each: rows.csv, run: 'true'}"
+LOCAL = "pools: {here: {backend: local}}"
 SCRIPT = "#!/bin/sh\n#SBATCH --array=1-$N\ntrue\n"
 SNAKEFILE = """
 rule all:
@@ -197,7 +197,7 @@ CASES = {
         {"tasks.tsv": lines("{n}", header="--env A\n")},
         {"run --tasks": "mulligan run --tasks tasks.tsv --command true -j 2 --quiet"},
     ),
-    "sbatch": Case(10, {"job.sbatch": SCRIPT}, {"run, an array": "mulligan run job.sbatch --quiet"}, needs="sbatch"),
+    "sbatch": Case(10, {"job.sbatch": SCRIPT}, {"run, an array": "mulligan run job.sbatch --quiet"}, needs="sinfo"),
     "diagnose": Case(
         100_000,
         {"log": lines("step {n}: warning: loss went up in group {group}")},
@@ -231,10 +231,11 @@ CASES = {
     ),
     "submitit": Case(
         8,
-        {},
+        {"mulligan.yaml": LOCAL},
         {
             "map_array": python(
                 'pool = submitit.AutoExecutor("logs", cluster="mulligan")\n'
+                'pool.update_parameters(mulligan_settings="mulligan.yaml")\n'
                 "[job.result() for job in pool.map_array(abs, range($N))]",
                 imports="submitit",
             )
@@ -242,9 +243,9 @@ CASES = {
     ),
     "snakemake": Case(
         2,
-        {"Snakefile": SNAKEFILE},
+        {"Snakefile": SNAKEFILE, "mulligan.yaml": LOCAL},
         {"--executor mulligan": "snakemake --executor mulligan --jobs 2"},
-        needs="snakemake",
+        needs="snakemake --version",
     ),
 }
 
@@ -300,10 +301,12 @@ def main():
 
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # So a detached supervisor becomes a child, and is counted.
     print_header("Case", "Step", "Size", "Seconds at size 1", "At that size", "At ten times that", "Ratio")
-    available = [name for name in arguments.only if shutil.which(CASES[name].needs) or CASES[name].needs == "mulligan"]
-    too_costly = [name for name in available if print_case(name, arguments.scale, arguments.rounds) > MAX_RATIO]
-    for name in set(arguments.only) - set(available):
-        print(f"Left out {name}, since {CASES[name].needs} is not on PATH.")
+    too_costly = []
+    for name in arguments.only:
+        if subprocess.run(CASES[name].needs, shell=True, capture_output=True).returncode:
+            print_row(name, f"Left out, since `{CASES[name].needs}` fails")
+        elif print_case(name, arguments.scale, arguments.rounds) > MAX_RATIO:
+            too_costly.append(name)
     if too_costly:
         sys.exit(f"Over {MAX_RATIO} times the cost at ten times the size: {', '.join(too_costly)}")
 

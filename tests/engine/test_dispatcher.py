@@ -1,7 +1,11 @@
 """When ready jobs are launched, where they go, and when they are moved."""
 
+from unittest.mock import patch
+
+import pytest
 from engine.scripted import BUG, Outcome, killed
 
+from mulligan.engine.learning import LearningTracker
 from mulligan.model.evidence import Cause
 from mulligan.model.resources import GIB
 
@@ -88,3 +92,19 @@ def test_queued_rows_are_launched_again_once_their_siblings_have_shown_a_larger_
     sizes = [launch.handle.resources.memory for launch in world.launches if launch.job == "t/6"]
     assert sizes[0] == GIB < sizes[-1]
     assert len(world.attempts("t/6")) == 1
+
+
+@pytest.mark.slow
+def test_a_long_queue_is_not_placed_again_at_every_end_and_still_learns_in_time(world):
+    rows = 120
+    for row in range(1, rows):
+        world.script[f"t/{row}"] = [Outcome(queued_for=row / 1000)]
+    world.script["t/1"] = [killed(Cause.PREEMPTED, runs_for=0.5)]  # From here on, each end may teach something.
+    for row in range(100, rows):
+        world.script[f"t/{row}"] = [killed(Cause.MEMORY, queued_for=row / 1000)]
+    waiting = {f"t/{row}": [Outcome(queued_for=3600)] for row in range(rows, 2 * rows)}
+    world.script.update(waiting)
+    with patch.object(LearningTracker, "place", autospec=True, side_effect=LearningTracker.place) as place:
+        world.drive({"t": {"each": f"1..{2 * rows - 1}", "resources": {"memory": "1G"}}})
+    assert place.call_count < 25 * len(world.launches)
+    assert all(world.attempts(name)[0].resources.memory > GIB for name in list(waiting)[-3:])

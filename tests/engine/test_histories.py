@@ -1,5 +1,6 @@
 """What the policy is told of a job with many attempts, and what that costs."""
 
+import pytest
 from engine.scripted import BUG, ScriptedWorld, killed
 
 from mulligan.ledger.run_store import RunStore
@@ -28,6 +29,7 @@ def attempts_read(directory, monkeypatch, failures):
     return sum(counts)
 
 
+@pytest.mark.slow
 def test_ten_times_the_attempts_take_about_ten_times_the_reading(tmp_path, monkeypatch):
     few = attempts_read(tmp_path / "few", monkeypatch, 5)
     many = attempts_read(tmp_path / "many", monkeypatch, 50)

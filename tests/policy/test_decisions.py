@@ -260,8 +260,8 @@ def test_worst_case():
 
 def test_a_history_does_not_grow_with_failures_that_are_alike():
     job = Replay(retries=100)
-    for _ in range(50):
-        job.fail("transient").fail("preempted")
+    for number in range(50):
+        job.fail("transient").fail("preempted", node=f"spot-{number}")
     assert [(failure.cause, failure.count) for failure in job.history.failures] == [
         ("transient", 50),
         ("preempted", 50),

@@ -52,7 +52,9 @@ class Dispatcher:
 
     def next_due(self) -> float:
         """Return when `dispatch` should next be called, even if nothing happens."""
-        return min(self._run.timers.next_due, self._admission.next_due, self.next_paced_launch())
+        return min(
+            self._run.timers.next_due, self._admission.next_due, self._requeuer.next_review, self.next_paced_launch()
+        )
 
     def next_paced_launch(self) -> float:
         """Return when the next launch can go that only a pool's `launch_interval` holds back."""
@@ -67,8 +69,7 @@ class Dispatcher:
     def dispatch(self, now: float) -> None:
         """Launch every job that can be launched now, and run the timers that are due."""
         self._now = now
-        if self._learning.take_news():
-            self._requeuer.withdraw_outdated(now)
+        self._requeuer.review(now)
         while True:
             self._enqueue_ready_jobs()
             self._launch_from_queues()

@@ -103,10 +103,16 @@ class LaunchQueue:
 MIN_RECHECK_INTERVAL = 1.0
 _MAX_DEADLINE_CHECK_INTERVAL = 60.0
 _CHECKS_BEFORE_DEADLINE = 50  # Queued attempts are looked at again when this share of the time left has passed.
+_SECONDS_PER_CHECK = 0.02  # A review may check one queued attempt for each such period that has passed...
+_CHECKS_PER_LAUNCH = 16  # ...and this many for each launch.
 
 
 class Requeuer:
-    """A Requeuer watches the jobs that wait, in mulligan's queue or in a backend's, and moves them when that helps."""
+    """A Requeuer watches the jobs that wait, in mulligan's queue or in a backend's, and moves them when that helps.
+
+    A backend may hold thousands of attempts, and each that ends may teach something. To review them all every time
+    would take quadratic time, so reviews are rationed. That delays none if the queue is short, nor the first few.
+    """
 
     def __init__(
         self, run: LiveRun, updates: UpdateHandler, learning: LearningTracker, admission: AdmissionControl
@@ -115,7 +121,8 @@ class Requeuer:
         self._updates = updates
         self._learning = learning
         self._admission = admission
-        self._is_deadline_check_set = False
+        self._review_wanted_at = inf
+        self._review_allowed_at = run.environment.now()
         for node, attempt in run.live_attempts():
             self.watch_attempt(node, attempt)
 
@@ -136,36 +143,38 @@ class Requeuer:
             waiting_since = node.record.due or attempt.created
             due = max(waiting_since + max_wait, earliest)
             self._run.timers.call_at(due, partial(self._move_attempt_on, node, attempt))
-        if self._learning.deadline < inf:
-            self._set_deadline_check(earliest)
+        if self._learning.deadline < inf:  # A deadline that draws near moves it off spot.
+            self._request_review(earliest)
+        self._review_allowed_at -= _CHECKS_PER_LAUNCH * _SECONDS_PER_CHECK
 
-    def withdraw_outdated(self, now: float) -> None:
-        """Withdraw the queued attempts that would now be placed differently, or not at all.
+    @property
+    def next_review(self) -> float:
+        """When `review` should be called, even if nothing happens."""
+        return max(self._review_wanted_at, self._review_allowed_at)
 
-        A backend may hold thousands of attempts that were placed before anything had been learned.
-        """
+    def review(self, now: float) -> None:
+        """Withdraw the queued attempts that would now be placed differently, or not at all, if a review is due."""
+        if self._learning.take_news():
+            self._request_review(now)
+        if now < self.next_review:
+            return
+        self._review_wanted_at = inf
         run = self._run
         for node, attempt in run.withdrawable_attempts():
+            self._review_allowed_at += _SECONDS_PER_CHECK
             if self._admission.should_withdraw(node) or self._is_better_placed_now(node, attempt, now):
                 run.stop_attempt(attempt, Stop.REVISE)
             elif self._learning.deadline < inf:
                 interval = max(MIN_RECHECK_INTERVAL, (self._learning.deadline - now) / _CHECKS_BEFORE_DEADLINE)
-                self._set_deadline_check(now + min(interval, _MAX_DEADLINE_CHECK_INTERVAL))
+                self._request_review(now + min(interval, _MAX_DEADLINE_CHECK_INTERVAL))
 
     def _is_better_placed_now(self, node: JobNode, attempt: AttemptRecord, now: float) -> bool:
         better = self._learning.place_next(node, now)
         queued = self._run.placement_of(attempt)
         return better is not None and self._learning.learner.is_worth_moving(queued, attempt.created, better)
 
-    def _set_deadline_check(self, time: float) -> None:
-        """Look at the queued attempts again then, since a deadline that draws near moves them off spot."""
-        if not self._is_deadline_check_set:
-            self._is_deadline_check_set = True
-            self._run.timers.call_at(time, self._check_deadline)
-
-    def _check_deadline(self, now: float) -> None:
-        self._is_deadline_check_set = False
-        self.withdraw_outdated(now)
+    def _request_review(self, time: float) -> None:
+        self._review_wanted_at = min(self._review_wanted_at, time)
 
     def _move_entry_on(self, entry: QueueEntry, now: float) -> None:
         """Send a job that has waited past `max_wait` in mulligan's own queue to its next step, if it has one."""

@@ -20,7 +20,7 @@ class Failure(Struct, frozen=True):
     node: str | None = None
     fingerprint: str | None = None
     made_progress: bool = False  # It advanced its checkpoint.
-    count: int = 1  # How many attempts failed in just this way. `ended` is that of the latest.
+    count: int = 1  # How many attempts failed alike. `ended` and `node` are the latest's.
 
 
 class History(Struct, frozen=True):

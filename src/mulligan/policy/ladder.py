@@ -5,10 +5,9 @@ from math import inf
 from mulligan.model.decisions import History, Placement
 from mulligan.model.evidence import Cause
 from mulligan.model.resources import MINUTE, Resources, format_amount
-from mulligan.policy.retry_policy import ResolvedStep, RetryPolicy, budget_spent, started_failures
+from mulligan.policy.retry_policy import ResolvedStep, RetryPolicy, budget_spent, started_failures, suspect_node
 
 _OUT_OF_CAPACITY_FOR = 10 * MINUTE  # How long a step is passed over after it had no machine.
-_CURED_BY_ANOTHER_NODE = frozenset({Cause.NODE, Cause.UNKNOWN, Cause.ERROR, Cause.DISK})
 
 
 def place(retry_policy: RetryPolicy, history: History, now: float, shuns_spot: bool = False) -> Placement | None:
@@ -93,6 +92,4 @@ def _limit_of(retry_policy: RetryPolicy, step: ResolvedStep) -> Resources:
 
 def _suspect_nodes(history: History) -> tuple[str, ...]:
     """Return the nodes on which the job failed in a way that the node may have caused, latest first."""
-    failures = reversed(history.failures)
-    nodes = (failure.node for failure in failures if failure.node and failure.budget in _CURED_BY_ANOTHER_NODE)
-    return tuple(dict.fromkeys(nodes))
+    return tuple(dict.fromkeys(filter(None, map(suspect_node, reversed(history.failures)))))

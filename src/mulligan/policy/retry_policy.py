@@ -40,6 +40,7 @@ _DEFAULT_MAX_ATTEMPTS = 20
 _DEFAULT_GROWTH = 2
 _DEFAULT_CLIMB_ON = frozenset({Cause.PREEMPTED, Cause.NODE, Cause.UNKNOWN})
 _CURED_IN_PLACE = frozenset({Cause.MEMORY, Cause.TIMEOUT})
+_CURED_BY_ANOTHER_NODE = frozenset({Cause.NODE, Cause.UNKNOWN, Cause.ERROR, Cause.DISK})
 _DEFAULT_TRIES_BEFORE_MORE_SPOT = 1
 _DEFAULT_TRIES_BEFORE_REGULAR = 3
 
@@ -133,12 +134,23 @@ def with_failure(history: History, failure: Failure) -> History:
     Failures to get a machine stay apart, since it matters when a series of them began.
     """
     failures = list(history.failures)
+    kind = _kind_of(failure)
     for position, earlier in enumerate(() if is_lack_of_a_machine(failure) else failures):
-        if replace(earlier, ended=failure.ended, count=failure.count) == failure:
+        if _kind_of(earlier) == kind:
             del failures[position]
             failure = replace(failure, count=earlier.count + failure.count)
             break
     return replace(history, failures=(*failures, failure))
+
+
+def _kind_of(failure: Failure) -> Failure:
+    """Return a failure without the details that no decision depends on, unless it is the latest."""
+    return replace(failure, ended=0, count=1, node=suspect_node(failure))
+
+
+def suspect_node(failure: Failure) -> str | None:
+    """Return the node of a failure, if the node may have caused it."""
+    return failure.node if failure.budget in _CURED_BY_ANOTHER_NODE else None
 
 
 def count_failures(failures: Iterable[Failure]) -> int:
