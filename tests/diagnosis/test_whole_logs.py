@@ -66,6 +66,8 @@ def test_a_log_that_explains_nothing_is_unknown(log):
     [
         (NO_MODULE, "config"),
         (NO_MODULE + BUG, "error"),
+        ("run.sh: line 2: nvidia-smi: command not found\n" + BUG, "error"),
+        (BUG + "Job ID,Time limit,Node fail\n4,1:00,0\n", "error"),
         (WORK + 'Traceback (most recent call last):\n  File "a.py", line 3, in f\n    raise Odd(1)\nOdd: 1\n', "error"),
         (WORK + "the header has too few fields\n", "error"),
         ("ModuleNotFoundError: No module named 'torch'\n" + WORK, "config"),
@@ -136,6 +138,7 @@ def test_an_attempt_s_own_log_is_one_run_however_its_steps_begin():
         NO_FILE,
         "cp: cannot stat 'fit.pt': No such file or directory\n",
         "Exception in thread Thread-2:\n" + NO_PEER,
+        "Process Worker-3:\n" + BUG.replace("RuntimeError: no samples", "KeyboardInterrupt"),
         "Error in atexit._run_exitfuncs:\n" + NO_PEER,
     ],
 )
@@ -143,12 +146,30 @@ def test_an_exception_outranks_what_it_left_behind(aftermath):
     assert read(BUG + aftermath).evidence == "RuntimeError: no samples"
 
 
+@pytest.mark.parametrize(
+    ("failure", "aftermath"),
+    [
+        ("Error: cell 4 is inverted", "mv: cannot stat 'out.bed': No such file or directory"),
+        ("Error: cell 4 is inverted", "mpirun noticed that process rank 1 exited on signal 9 (Killed)."),
+        ("run.sh: line 3: 44 Aborted ./sim", NO_FILE),
+    ],
+)
+def test_a_program_s_failure_outranks_what_it_left_behind(failure, aftermath):
+    found = read(f"{failure}\n{aftermath}")
+    assert (found.cause, found.evidence) == ("error", failure)
+
+
+def test_a_missing_file_explains_the_complaint_that_introduces_it():
+    assert read("Error: the model was not set up\n" + NO_FILE).cause == "config"
+
+
 def test_a_missing_file_counts_after_an_exception_that_was_got_past():
     assert read(BUG + WORK + NO_FILE).cause == "config"
 
 
-def test_matlab_s_message_is_quoted_with_its_function():
-    assert read("Error using vertcat\nDimensions differ.\n").evidence == "Error using vertcat: Dimensions differ."
+@pytest.mark.parametrize("heading", ["Error using vertcat", "*** FATAL ERROR ***"])
+def test_a_heading_is_quoted_with_its_message(heading):
+    assert read(f"{heading}\nDimensions differ.\n").evidence == f"{heading}: Dimensions differ."
 
 
 @pytest.mark.parametrize("wrapper", ["Error executing process > 'FIT'\nCaused by:\n  {}\n", WORK + "{}\nExiting.\n"])

@@ -8,7 +8,8 @@ Start with `classify`, which ranks the kinds of evidence, and tries the user's `
     false_positives    rejects text that mentions a failure without reporting one
     findings           weighs each line that reports trouble
     runs               sets aside the earlier runs in a file that was appended to
-    root_cause         chooses the finding that explains the others
+    cascades           chooses the finding that explains the others
+    root_cause         runs these steps, and quotes the line
     fingerprints       names the failure, so that alike ones can be grouped
 
 docs/internals/diagnosis.md explains the method, and how well it does.

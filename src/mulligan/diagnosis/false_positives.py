@@ -12,6 +12,7 @@ from mulligan.model.resources import KIB, TIB
 SHORTAGES = frozenset({Cause.MEMORY, Cause.GPU_MEMORY, Cause.DISK, Cause.TIMEOUT})
 
 _MAX_SCRIPT_LINES = 40
+_MAX_LINES_OF_A_FRAME = 5  # Python follows each with its source, and with marks under that.
 # How many characters before a match are searched for each kind of context.
 _NAME_REACH = 60
 _DENIAL_REACH = 60
@@ -42,8 +43,8 @@ _PASSED_TEST = re.compile(r" (?:PASSED|SKIPPED|XFAIL)\b|\.\.\. ok$")
 # The "~~~^^^" under a quoted line of source.
 _UNDERLINE = re.compile(r"\s*+~*+\^[~^]*+\s*+$")
 # A table's heading has only words, and either stands in columns or has a rule under each column.
-_ONLY_WORDS = re.compile(r"[A-Za-z\s|_/()%#-]++")
-_COLUMN_GAP = re.compile(r"\s*+\|\s*+|\s{2,}+|\t")
+_ONLY_WORDS = re.compile(r"[A-Za-z\s|,_/()%#-]++")
+_COLUMN_GAP = re.compile(r"\s*+\|\s*+|\s{2,}+|\t|,(?=\w)")
 _COLUMN_RULES = re.compile(r"[\s|+]*+(?:[-=]{2,}+[\s|+]++)++[-=]{2,}+[\s|+]*+")
 _MIN_COLUMNS = 3
 _MAX_TABLE_WIDTH = 400
@@ -85,7 +86,7 @@ _REST_OF_NAME = re.compile(
 )
 # A setting or a count that is off, as in "OOMKilled: false".
 _SWITCHED_OFF = re.compile(
-    r"""(?ix) \w*+(?:\ (?:events|count|kills))?["']?\s?[:=]\s*+
+    r"""(?ix) \w*+(?:\ (?:events|count|kills))?["']?\s?[:=?]\s*+
     ["']?(?:false|none|null|no|off|disabled|0)(?:$|[\s,;"'}]\W*+\w*+(?:$|["=:]))"""
 )
 
@@ -102,6 +103,11 @@ _REQUESTED_SIZE = re.compile(
 def is_frame(line: str) -> bool:
     """Tell whether a line is a frame of a stack trace."""
     return bool(_FRAME.match(message_of(line)))
+
+
+def follows_frames(lines: list[str], index: int) -> bool:
+    """Tell whether a line comes just after a stack frame, as the end of a traceback does."""
+    return any(map(is_frame, lines[max(0, index - _MAX_LINES_OF_A_FRAME) : index]))
 
 
 def is_quotation(lines: list[str], index: int) -> bool:

@@ -59,9 +59,10 @@ _IGNORED_TRACEBACK = ("Exception ignored", "Error in atexit", "--- Logging error
 _SET_UP = re.compile(
     r"""(?x) \S*?/(?:\.(?:bash|zsh|t?csh)\w*+|\.?profile|profile\.d/[^\s:]++|bashrc):\  | Lmod\ has\ detected
     | ModuleCmd_\w++\.c | .{0,40}Unable\ to\ locate\ a\ modulefile | (?:mkdir|ln):\ .*File\ exists$
-    | (?:rm|rmdir):\ .*No\ such\ file | (?:tput|stty):[ ]
-    | .{0,120}\b(?:module|conda|(?:de)?activate):\ (?:command\ not\ found|No\ such\ file)
-    | \w+Error:\ .*'conda\ activate' | .{0,40}couldn't\ chdir\ .*No\ such\ file"""
+    | (?:rm|rmdir|chmod|chown|tput|stty):\ (?!.*(?:space|quota|Input/output|Stale))
+    | .{0,120}\b(?:module|conda|(?:de)?activate|nvidia-smi):\ (?:command\ not\ found|No\ such\ file)
+    | \w+Error:\ .*'conda\ activate' | .{0,40}Could\ not\ find\ conda\ environment
+    | .{0,40}(?:couldn't\ chdir|getcwd).*No\ such\ file"""
 )
 _NORMAL_END = re.compile(
     r"(?i)\W*+(?:(?:all|job|script|run|program) )?(?:done|ends|ended|finished|completed?)"
@@ -204,6 +205,8 @@ def quote(line: str, position: int = 0) -> str:
 def is_warning(lines: list[str], index: int) -> bool:
     """Tell whether a line is less than an error, going by the first log level that it names or by the lines before."""
     line = lines[index]
+    if line.startswith(_IGNORED_TRACEBACK):
+        return True
     level = _LEVEL.search(line, 0, _LEVEL_WITHIN)
     if level and level["mild"]:
         if "INFO" not in level[0]:
@@ -250,8 +253,8 @@ def ends_ignored_traceback(lines: list[str], index: int) -> bool:
 
 
 def ends_background_traceback(lines: list[str], index: int) -> bool:
-    """Tell whether a line ends the traceback of a Python thread other than the main one."""
-    return _line_before_traceback(lines, index).startswith("Exception in thread")
+    """Tell whether a line ends the traceback of one of a Python program's other threads or worker processes."""
+    return _line_before_traceback(lines, index).startswith(("Exception in thread", "Process "))
 
 
 def is_set_up(line: str) -> bool:
