@@ -56,7 +56,9 @@ def test_only_follows_a_table_that_is_yet_to_be_written_and_fails_with_its_jobs(
 
 def test_log_files_are_diagnosed_if_the_attempt_wrote_them(project, run):
     fail = "(echo MemoryError >&2; exit 1)"
-    project.write("old.log", "MemoryError\n")
+    for name in "old.log", "e.log", "f.log", "g.log":
+        project.write(name, "MemoryError\n")
+    project.write("s.sh", f"#!/bin/sh\n{fail} > i.log 2>&1\n")
     jobs = {
         "redirected": {"run": f"sh -c '{fail}' > a.log 2>&1"},
         "row": {"run": f'{fail} 2> "$item.log"', "each": ["r"]},
@@ -64,8 +66,18 @@ def test_log_files_are_diagnosed_if_the_attempt_wrote_them(project, run):
         "shared": {"run": f"{fail} 2> c.log", "each": ["r"]},
         "data": {"run": "echo MemoryError > d.txt; exit 1"},
         "old": {"run": "exit 1", "logs": "old.log"},
+        "old_error": {"run": "echo started >> e.log; exit 1", "logs": "e.log"},
+        "appended": {"run": f"{fail} >> f.log 2>&1"},
+        "rewritten": {"run": f"{fail} 2> g.log", "logs": "g.log"},
+        "elsewhere": {"run": f"mkdir sub; cd sub; {fail} 2> h.log"},
+        "script": {"script": "s.sh"},
+        "arguments": {"run": ["bash", "-c", f"{fail} 2> j.log"]},
+        "glob": {"run": "echo MemoryError > k.$$.log; exit 1", "logs": "k.*.log"},
+        "one": {"run": f"{fail} 2>> all.log"},
+        "another": {"run": "sh -c 'exit 1' 2>> all.log", "after_any": "one"},
     }
     project.jobs(jobs, defaults={"retry": 0})
     run("--json", expect=1)
     causes = {job["name"]: job["attempts"][0]["cause"] for job in json.loads(run.output.stdout)["jobs"]}
-    assert {name for name, cause in causes.items() if cause == "memory"} == {"redirected", "row/r", "declared"}
+    not_memory = {name for name, cause in causes.items() if cause != "memory"}
+    assert not_memory == {"shared/r", "data", "old", "old_error", "one", "another"}

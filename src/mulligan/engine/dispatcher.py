@@ -213,6 +213,7 @@ class Dispatcher:
             return False
         attempt = run.new_attempt(node, placement, key, self._now)
         run.results.prepare_attempt(node, attempt, partial(attempt_values, run, node, attempt))
+        self._updates.log_files.on_launch(node, attempt)
         run.launch_attempt(node, attempt)
         run.backends.submit(attempt_launch(run, node, attempt, placement, after))
         if placement.pool.launch_interval:

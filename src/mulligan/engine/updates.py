@@ -11,7 +11,7 @@ from mulligan.engine.checkpoints import record_own_checkpoint
 from mulligan.engine.graph import JobNode
 from mulligan.engine.hooks import Hooks, gave_up_message
 from mulligan.engine.learning import LearningTracker
-from mulligan.engine.log_files import with_log_files
+from mulligan.engine.log_files import LogFiles
 from mulligan.engine.secrets import environments_of, safe_text
 from mulligan.engine.siblings import SiblingLogs
 from mulligan.engine.state import LiveRun
@@ -40,6 +40,7 @@ class UpdateHandler:
         self._learning = learning
         self._admission = admission
         self._siblings = SiblingLogs(run)
+        self.log_files = LogFiles(run)
         for node, attempt in run.live_attempts():
             self._watch_for_stall(node, attempt)
 
@@ -144,7 +145,7 @@ class UpdateHandler:
             if has_stalled:
                 diagnosis = _diagnose_stall(node.planned)
             else:
-                evidence = with_log_files(self._run, node, attempt, evidence)
+                evidence = self.log_files.added_to(evidence, node, attempt)
                 diagnosis = _diagnose(node.planned, evidence, self._siblings.read(node))
             _copy_diagnosis(attempt, diagnosis, evidence)
             self._run.keep_growth(node, attempt)

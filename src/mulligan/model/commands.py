@@ -115,20 +115,42 @@ def appended_files(text: str, variables: Mapping[str, str]) -> set[str]:
 
 
 def error_files(text: str, variables: Mapping[str, str]) -> list[str]:
-    """Return the files that shell text empties and sends standard error to, as with `2> log` or `> log 2>&1`."""
+    """Return the files that shell text sends standard error to, as with `2> log` or `>> log 2>&1`.
+
+    After a `cd`, each is given both from there and from where the text started, since that may have been in a subshell.
+    """
     tokens = ["", "", *_tokens(text, variables)] if ">" in text else []
     files: list[str] = []
-    output = None  # Where the present command's standard output goes.
-    for descriptor, operator, target in zip(tokens, tokens[1:], tokens[2:], strict=False):
-        if (descriptor, operator, target) == ("2", ">&", "1"):
-            files += [output] if output else []
-        elif operator == "&>" or (operator == ">&" and not target.isdigit()) or (descriptor, operator) == ("2", ">"):
-            files.append(target)
-        elif operator in (">", ">|"):
-            output = target
+    directory = ""
+    output = lasting_output = None  # Where standard output goes: the present command's, and the shell's own.
+    for before, operator, target in zip(tokens, tokens[1:], tokens[2:], strict=False):
+        file = None
+        if (before, operator, target) == ("2", ">&", "1"):
+            file = output
+        elif operator in ("&>", "&>>") or (operator == ">&" and not target.isdigit()):
+            file = target
+        elif operator in (">", ">|", ">>"):
+            file, output = (target, output) if before == "2" else (None, target)
+            lasting_output = target if before == "exec" else lasting_output
+        elif operator == "cd":
+            directory = posixpath.join(directory, target)
         elif operator and not operator.strip(_SEPARATORS):
-            output = None
+            output = lasting_output
+        elif inner := shell_text_in((before, operator, target)):
+            files += error_files(inner, variables)
+        if file:
+            files += [file, posixpath.join(directory, file)]
     return files
+
+
+def shell_text_in(words: Sequence[str]) -> str:
+    """Return the text of a command such as `sh -c TEXT`, or "" for any other."""
+    match words:
+        case [shell, option, text, *_] if re.fullmatch(r"-[a-z]*c", option) and re.fullmatch(
+            rf"(.*/)?{_SHELLS}", shell
+        ):
+            return text
+    return ""
 
 
 def _tokens(text: str, variables: Mapping[str, str]) -> Iterator[str]:
