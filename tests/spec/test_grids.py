@@ -92,3 +92,15 @@ def test_only_chooses_jobs_and_what_they_need(project, only, chosen):
 
 def test_only_refuses_a_pattern_that_matches_nothing(project, refusal):
     assert 'Did you mean "merge"' in refusal(project.load, PIPELINE, only=("merg",))
+
+
+def test_a_row_with_a_blank_in_its_key_is_still_waited_for(project):
+    project.write("t.csv", "sample,lane\nA,\nA,2\n")
+    jobs = "{a: {run: x, each: t.csv}, b: {run: x, each: t.csv, needs: 'a/{sample}/{lane}'}}"
+    assert [job.needs for job in project.load(f"jobs: {jobs}").jobs[2:]] == [("a/A/",), ("a/A/2",)]
+
+
+def test_a_stray_space_does_not_split_a_group(project, refusal):
+    project.write("t.csv", "run,sample\n1,liver\n2,liver \n")
+    message = refusal(project.load, "jobs: {a: {run: x, each: t.csv, group_by: sample}}")
+    assert message.startswith('t.csv:3: "liver " differs only in spaces')

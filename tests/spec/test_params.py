@@ -39,6 +39,12 @@ def test_a_param_fills_each_kind_of_table(project, each, value, rows):
     assert [job.name for job in plan.jobs] == rows
 
 
+def test_a_wildcard_in_a_param_does_not_turn_a_tables_file_into_a_glob(project, refusal):
+    project.write("n1/t.csv", "id\nx\n")
+    message = refusal(project.load, "params: [p]\njobs: {a: {run: x, each: '{p}/t.csv'}}", params={"p": "n*"})
+    assert '"n*/t.csv" does not exist' in message
+
+
 def test_a_commands_table_is_named_as_it_would_be_with_its_params_written_out(project):
     plan = project.plan(table="1..{n}", command=("echo", "{item}"), params={"n": "1"})
     assert [job.name for job in plan.jobs] == ["echo/1"]

@@ -29,11 +29,51 @@ def rows(plan):
         "\ufeffid,n\r\na,1\r\n\ufeffid,n\r\nb,2\r\n",
         "\ufeffid,n\r\na,1\ufeffid,n\r\nb,2",
         "id,n\na,1\nID, N\nb,2\n",
+        "id,n\na,1\nid,n,\n  # a note\nb,2\n",
+        '"id","n"\n"#q2:types","numeric"\n"a","1"\n"b","2"\n',
+        "#id\tn\t\n#q2:types\tnumeric\t\na\t1\nb\t2\n",
+        "[Header]\nk,v\n[Data]\nid,n\na,1\n[Header]\nk,v\n[Data]\nid,n\nb,2\n",
+        "[Data]\nid,n\na,1\nb,2\n [Cloud_Settings],optional\nk,v\n",
     ],
 )
 def test_comments_sections_and_joined_files_give_only_the_rows(project, text, run):
     plan = project.table(text, run=run)
     assert (rows(plan), plan.warnings) == (TWO_ROWS, ())
+
+
+@pytest.mark.parametrize("text", ["# id,old\nid,n\na,1\nb,2\n", "id,n\na,1\nb,2\n[Settings],\nk,v\n"])
+def test_a_commented_out_header_and_a_later_section_are_not_the_table(project, text):
+    assert rows(project.table(text, run=USES_ID)) == TWO_ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "run", "words"),
+    [
+        ("a1,1\nid,n\nz1,2\n", USES_ID, "t.csv:1: this looks like a row of the table, but is above the header"),
+        ("id,n\na,1\nid;n\nb;2\n", USES_ID, "t.csv:3: this repeats line 1 with another separator"),
+        ("id,n,x\na,1,p\nid,n,y\nb,2,q\n", USES_ID, "t.csv:3: this row looks like the header of another file"),
+        ("liver,liver.fq\nlung,lung.fq\n", "true", 't.csv:1: "liver.fq" looks like a value'),
+        ('id,n,x\na,"p,1\n# note\nb,q",2\n', USES_ID, "t.csv:2: a quote opens here"),
+        ("id\tn\tx\na\t1 p\nb\t2\tq\n", USES_ID, "t.csv:2: this row has 2 cells"),
+        ("id\tn\tx\na\t1\tp\nb\t2", USES_ID, "t.csv:3: this row has 2 cells"),
+    ],
+)
+def test_a_table_that_would_lose_or_gain_a_row_is_refused(project, refusal, text, run, words):
+    assert refusal(project.table, text, run=run).startswith(words)
+
+
+def test_a_tsv_that_has_lost_its_last_tabs_has_blanks_there(project):
+    plan = project.table("id\tn\tcontrol\na\t1\tb\nb\t2\n", run=USES_ID)
+    assert [job.values for job in plan.jobs] == [("a", "1", "b"), ("b", "2", "")]
+    assert "ends early" in plan.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "items", [["chrX", "chr1"], ["tumor_sample", "normal_sample"], ["https://x/?a=1,2", "https://x/?a=3,4"]]
+)
+def test_a_job_that_uses_item_gets_every_line_of_a_list(project, items):
+    plan = project.table("\n".join(items), name="list.txt", run='echo "$item"')
+    assert rows(plan) == [{"item": item} for item in items]
 
 
 def test_the_job_chooses_among_sections(project):
@@ -113,6 +153,23 @@ def test_a_huge_row_of_json_is_refused_unparsed(project, refusal, monkeypatch, v
 def test_a_command_that_yaml_cuts_or_joins_is_pointed_out(project, run, words):
     warnings = project.load(f"jobs:\n  a:\n    run: {run}\n    rerun: true\n").warnings
     assert [words in warning for warning in warnings] == ([True] if words else [])
+
+
+def test_commands_that_are_written_as_a_list_are_pointed_out(project):
+    [warning] = project.load("jobs:\n  a:\n    run:\n    - cd build\n    - make\n").warnings
+    assert '"cd build" is taken as the name of a program' in warning
+
+
+def test_short_flags_in_one_word_an_abbreviation_and_a_last_backslash_are_read_as_sbatch_does():
+    job = sbatch.read_directives("s", "#SBATCH -OJ x \\\n#SBATCH --chd=/data\n")
+    assert job["slurm"].plain() == {"options": {"overcommit": "", "job-name": "x"}}
+    assert job["workdir"].text() == "/data"
+
+
+def test_a_script_may_name_only_the_cluster_that_the_environment_does(refusal, monkeypatch):
+    monkeypatch.setenv("SLURM_CLUSTERS", "gpu")
+    assert sbatch.read_directives("s", "#SBATCH -M gpu\n")["slurm"].plain() == {"options": {}}
+    assert "export SLURM_CLUSTERS=cpu" in refusal(sbatch.read_directives, "s", "#SBATCH -M cpu\n")
 
 
 def test_mail_types_add_up_and_other_options_replace():

@@ -108,7 +108,7 @@ def test_a_guess_is_never_silent(project, data, warning):
         ("t.csv", "id;n\na;1\nb\n", 3, "1 cell"),
         ("t.csv", "id\na\nb,c\nd\n", 3, "2 cells"),
         ("t.csv", "id,,n\na,x,1\n", 2, "no name"),
-        ("t.csv", "id,n\na,1\n\na,1\n", 4, '"a/1" is already on line 2'),
+        ("t.csv", "id,n\na,1\n\na,1\n", 4, "this row is already on line 2"),
         ("t.csv", "id,n\n,1\n", 2, 'no "id"'),
         ("t.csv", "id,n\na,1\n,2\n,3\n", 3, 'no "id"'),
         ("t.csv", "id,n\na,1\nn,id\n", 3, "repeats the header in another order"),
@@ -144,10 +144,10 @@ def test_a_bad_table_is_refused_with_its_line(project, refusal, name, data, line
     assert words in message
 
 
-@pytest.mark.parametrize("text", ["sample\nbeta\n", "accession\nSRR1\nSRR2\n"])
-def test_a_header_is_not_taken_for_an_item(project, refusal, text):
+@pytest.mark.parametrize("text", ["sample\nSRR1\n", "Accession\nSRR1\n"])
+def test_a_header_is_not_taken_for_an_item(project, text):
     project.write("t.txt", text)
-    assert "first row must name" in refusal(project.plan, table="t.txt", command=("echo", "{item}"))
+    assert [job.row for job in project.plan(table="t.txt", command=("echo", "{item}")).jobs] == [{"item": "SRR1"}]
 
 
 @pytest.mark.parametrize(

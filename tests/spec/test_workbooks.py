@@ -94,3 +94,20 @@ def test_the_missing_extra_is_named(project, refusal, monkeypatch):
     data = workbook(data=[["id"], ["a"]])
     monkeypatch.setitem(sys.modules, "openpyxl", None)
     assert "pip install openpyxl" in refusal(project.table, data, "t.xlsx")
+
+
+def test_comments_and_other_sections_are_not_rows(project):
+    sheet = [["[Header]"], ["Date", 2027], ["[Data]"], ["id", "n"], ["#q2:types", "numeric"], ["a", 1], ["# A note"]]
+    plan = project.table(workbook(Sheet=[*sheet, ["b", 2], ["[Cloud_Settings]"], ["k", "v"]]), "t.xlsx")
+    assert (values(plan), plan.warnings) == ([("a", "1"), ("b", "2")], ())
+
+
+def test_a_value_that_starts_like_a_comment_is_a_row_if_it_was_typed_with_an_apostrophe(project):
+    book = Workbook()
+    for row in ["id", "n"], ["#1", 1], ["#2", 2]:
+        book.active.append(row)
+    book.active["A2"].quotePrefix = True
+    book.save(project.path / "t.xlsx")
+    plan = project.plan(table="t.xlsx", command=("true",))
+    assert values(plan) == [("#1", "1")]
+    assert plan.warnings[0].startswith("t.xlsx:3: 1 row starts with #")

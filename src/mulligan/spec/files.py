@@ -27,6 +27,10 @@ _UNRUNNABLE_STARTS = (codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_
 _SHELL_SCRIPT_WITH_CR = rb"#![^\r\n]*sh\b[^\r\n]*\r"
 
 
+class PlainPath(str):
+    """A path that is never taken for a glob, since any wildcard in it came from a param's value."""
+
+
 class Folder(Struct, frozen=True):
     """The directory at which relative paths start."""
 

@@ -256,12 +256,14 @@ class _RowTemplate:
     def __init__(self, text: str) -> None:
         self.text = text
         self.columns = placeholders(text)
+        # In `align/{sample}/{lane}`, a blank lane is a part of a row's key, and not a way to ask for nothing.
+        self._required = placeholders(re.sub(r"(?<=\})(?:/\{\w+\})+$", "", text))
 
     def fill(self, row: Mapping[str, str]) -> str | None:
         """Return the text for a row, or None if one of the cells that it uses is blank."""
         if not self.columns:
             return self.text
-        return fill(self.text, row) if all(row[column].strip() for column in self.columns) else None
+        return fill(self.text, row) if all(row[column].strip() for column in self._required) else None
 
 
 class _RowDependencies:

@@ -6,6 +6,7 @@ JOBS_FILE_BYTES = 64 * MIB
 TABLE_BYTES = 256 * MIB  # For a workbook, this is its size once unzipped.
 JOBS = 1_000_000
 DEPENDENCIES = 10_000_000
+SECTIONS = 1_000
 COLUMNS = 1_000
 CELLS = 20_000_000
 CELL_BYTES = 100_000  # Linux refuses a variable or an argument over 128K.

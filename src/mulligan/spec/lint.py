@@ -233,6 +233,11 @@ def likely_mistakes(settings: JobSettings, texts: Sequence[JobText], flags: Reso
         if re.search(r"[*?$]", output):
             problem = f"{quoted(output)} is taken literally: no shell reads it."
             yield settings.written["outputs"].warning(f"{problem} Name each file, with {{column}} if needed.")
+    command = settings.spec.command
+    if isinstance(command, tuple) and command and re.match(r"[\w.-]+ ", command[0]):
+        message = f"a list is one command's arguments, so {quoted(command[0])} is taken as the name of a program."
+        if "run" in settings.written and settings.written["run"].file:
+            yield settings.written["run"].warning(f"{message} To run several commands, write them under `|`.")
     for name, value in settings.spec.env.items():
         if re.search(rf"\$\{{?{name}\b", value):
             message = f'${name} in "env" is not expanded. To extend it, write `export {name}=...` in the command.'

@@ -11,6 +11,7 @@ from mulligan.model.commands import fill, placeholders
 from mulligan.model.errors import input_error
 from mulligan.model.settings import TEXT, any_of, named_values_schema
 from mulligan.model.text import quoted, suggestion
+from mulligan.spec.files import PlainPath
 from mulligan.spec.nodes import YamlNode
 from mulligan.spec.tables.table import Table, column_spellings, is_reserved, value_problem
 from mulligan.spec.transfers import VARIABLE_NAME
@@ -71,14 +72,19 @@ def filled_text(node: YamlNode, params: Params) -> str:
 
 
 def filled_table(node: YamlNode | None, params: Params) -> YamlNode | None:
-    """Return `each` or `tasks` with its params filled in. Within a glob, a value matches only itself."""
+    """Return `each` or `tasks` with its params filled in. A wildcard in a value matches only itself.
+
+    The exception is a param that is the whole text, which may be any table.
+    """
     if not (node and params):
         return node
     if not isinstance(node.value, str):
         return _filled_cells(node, params)
-    is_glob = glob.escape(node.value) != node.value
-    values = {name: glob.escape(value) for name, value in params.items()} if is_glob else params
-    return node.with_value(filled_text(node, values))
+    if re.fullmatch(r"\{\w+\}", node.value):
+        return node.with_value(filled_text(node, params))
+    if glob.escape(node.value) == node.value:
+        return node.with_value(PlainPath(filled_text(node, params)))
+    return node.with_value(filled_text(node, {name: glob.escape(value) for name, value in params.items()}))
 
 
 def _filled_cells(node: YamlNode, params: Params) -> YamlNode:

@@ -29,7 +29,11 @@ _SYNONYMS = {"workdir": "chdir", "tasks-per-node": "ntasks-per-node", "mem-per-n
 # The options that have a key of their own in the Slurm backend's settings. The rest go under its `options`.
 _SLURM_KEYS = {"partition": "partition", "nodes": "nodes", "ntasks": "tasks", "ntasks-per-node": "tasks_per_node"}
 # The options that mulligan acts on, and so must recognise when they are abbreviated.
-_INTERPRETED = ("time", "mem", "mem-per-cpu", "cpus-per-task", "output", "error", "job-name", "array", *_SLURM_KEYS)
+_INTERPRETED = (
+    *("time", "mem", "mem-per-cpu", "cpus-per-task", "output", "error", "input", "open-mode", "job-name", "array"),
+    *("chdir", "dependency", "signal", "mail-type", "requeue", "no-requeue", *_SLURM_KEYS),
+)
+_SHORT_FLAGS = "HOQsvW"  # They take no value, so another short option may follow in the same word.
 _MIN_ABBREVIATION_LENGTH = 3
 _IGNORED = ("requeue", "no-requeue", "wait", "parsable", "quiet", "verbose")  # mulligan decides these itself.
 # Blank lines and comments, and then an `#SBATCH` line. sbatch stops looking at the first command.
@@ -50,9 +54,8 @@ def is_script(file: str, text: str) -> bool:
     """Return True if a file that was given as the jobs file is really an sbatch script."""
     if file.endswith((".sbatch", ".slurm")):
         return True
-    if re.match(_HEADER, text) and not file.endswith((".yaml", ".yml")):
-        return True
-    return text.startswith("#!") and re.search(r"(?m)^#SBATCH\b", text) is not None
+    is_yaml = file.endswith((".yaml", ".yml")) or re.search(r"(?m)^jobs:", text)
+    return re.search(r"(?m)^#SBATCH\b", text) is not None and (text.startswith("#!") or not is_yaml)
 
 
 def read_if_script(path: str) -> str | None:
@@ -103,9 +106,12 @@ def read_directives(file: str, text: str) -> dict[str, YamlNode]:
     if is_memory_per_cpu:
         slurm["memory_per"] = "task"
     job["resources"] = _pop_resources(options, is_memory_per_cpu)
-    if "clusters" in options:
-        advice = "to use another cluster, remove this and set SLURM_CLUSTERS in the environment."
-        raise options["clusters"].error(advice)
+    clusters = options.pop("clusters", None)
+    if clusters and clusters.text() != os.environ.get("SLURM_CLUSTERS"):
+        setting = shlex.quote(f"SLURM_CLUSTERS={clusters.text()}")
+        raise clusters.error(
+            f"to use this cluster, first `export {setting}`, so that the job is also looked for there."
+        )
     job["slurm"] = {**slurm, "options": options}
     return _node_in(file, job, "").mapping()
 
@@ -137,11 +143,14 @@ def options_in_script(file: str, text: str) -> Iterator[YamlNode]:
 
 def _options_in_line(line: str) -> Iterator[tuple[str, str]]:
     """Yield the long name and the value of each option, or raise ValueError. A flag's value is ""."""
-    words = shlex.split(line, comments=True)
+    words = shlex.split(line.rstrip().removesuffix(" \\"), comments=True)  # sbatch ignores a \ at the end.
     while words:
         word = words.pop(0)
         if word in ("hetjob", "packjob"):
             raise ValueError("mulligan cannot run heterogeneous jobs")
+        if re.fullmatch(rf"-[{_SHORT_FLAGS}].+", word):
+            words.insert(0, f"-{word[2:]}")
+            word = word[:2]
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
         elif word[:1] == "-" and word[1:2] in _LONG_NAMES:

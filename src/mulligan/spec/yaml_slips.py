@@ -9,9 +9,9 @@ from mulligan.model.text import quoted
 COMMAND_KEYS = frozenset({"run", "cleanup", "on_give_up", "notify"})
 
 _QUOTED = r"""(?s)\\.|"(?:\\.|[^"\\])*+"|'[^']*+'"""
-_COMMENT_THAT_IS_CODE = r"""\s+#(?:[0-9]|[^\s#].*(?:\s[>|]|&&|\$))"""
+_COMMENT_THAT_IS_CODE = r"""\s+#(?:[0-9]|\s+[>|]\s|[^\s#].*(?:\s[>|]|&&|\$))"""
 _CONTINUED_LINE = r".*(?:[|&;({,]|\b(?:do|then|else)|\s--?[\w-]+)"
-_COMMAND_WORD = r"(?:\./\S+|[A-Za-z][\w-]*)(?!\S)"
+_COMMAND_WORD = r"(?:\.{0,2}/\S+|[A-Za-z][\w-]*(?:\.sh)?)(?!\S)"
 _BUILT_INS = ("cd", "export", "source", "module", "set", "conda")
 
 
@@ -31,7 +31,10 @@ def joined_commands(lines: Sequence[str], is_aligned: bool) -> Iterator[str]:
 
     for above, line in pairwise(line.strip() for line in lines):
         word = re.match(_COMMAND_WORD, line)
-        is_command = word and (is_aligned or word[0] in _BUILT_INS or which(word[0]))
+        first_above = above.partition(" ")[0]
+        follows_whole_command = first_above in _BUILT_INS and not re.search("[;&|]", above)
+        is_known = word and (word[0] in (*_BUILT_INS, first_above) or which(word[0]))
+        is_command = word and (is_aligned or follows_whole_command or is_known)
         if above.endswith("\\") or (above and is_command and not re.fullmatch(_CONTINUED_LINE, above)):
             yield f"YAML joins {quoted(line)} to the line above it. To keep the lines apart, write them under `|`."
             return

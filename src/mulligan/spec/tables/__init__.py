@@ -11,7 +11,7 @@ from itertools import islice
 from mulligan.model.jobs import TableSource
 from mulligan.model.text import quoted
 from mulligan.spec import limits
-from mulligan.spec.files import ZIP_SIGNATURE, Folder, decode, expand_home
+from mulligan.spec.files import ZIP_SIGNATURE, Folder, PlainPath, decode, expand_home
 from mulligan.spec.nodes import YamlNode
 from mulligan.spec.tables.table import Grid, Row, Table, build_table, grid_of_records, variable_name
 
@@ -103,7 +103,8 @@ def _read_range(each: YamlNode, first: str, last: str, step: str | None) -> Iter
 def _is_glob(each: str, folder: Folder) -> bool:
     """Return True if the text has a wildcard, and is not itself the name of a file."""
     path, _ = _split_sheet(each)
-    return re.search(r"[*?[]", each) is not None and not os.path.exists(folder.locate(path))
+    has_wildcard = re.search(r"[*?[]", each) is not None and not isinstance(each, PlainPath)
+    return has_wildcard and not os.path.exists(folder.locate(path))
 
 
 def _read_glob(each: YamlNode, key: YamlNode | None, folder: Folder) -> Grid:
@@ -140,6 +141,8 @@ def _read_file(each: YamlNode, expected: frozenset[str], folder: Folder, warning
         data = folder.read(path, limits.TABLE_BYTES)
     except ValueError as error:
         advice = "" if "." in path else f' "each" takes {_FORMS}.'
+        if isinstance(each.value, PlainPath) and "*" in path:
+            advice = ' A * in a param matches only itself. Write it in "each", as in "{folder}/*.fq".'
         raise each.error(f"the table {error}{advice}") from None
     if data.startswith(ZIP_SIGNATURE):
         from mulligan.spec.tables.workbook import read_workbook

@@ -1,9 +1,10 @@
 """Tables that are made from other tables: every combination of several, and one row for each group of rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain, product
 from math import prod
 
+from mulligan.model.errors import input_error
 from mulligan.model.jobs import row_key
 from mulligan.model.text import quoted
 from mulligan.spec import limits
@@ -43,6 +44,7 @@ def grouped(table: Table, group_by: YamlNode) -> Table:
     groups: dict[tuple[str, ...], list[int]] = {}
     for index, row in enumerate(table.rows):
         groups.setdefault(tuple(row[position] for position in keys), []).append(index)
+    _refuse_stray_spaces(table, groups)
     rows = []
     for members in groups.values():
         by_column = zip(*(table.rows[index] for index in members), strict=True)
@@ -51,3 +53,15 @@ def grouped(table: Table, group_by: YamlNode) -> Table:
             raise group_by.error(problem)
     lines = [table.lines[members[0]] for members in groups.values()]
     return with_checked_keys(Table(table.file, table.columns, keys, rows, lines))
+
+
+def _refuse_stray_spaces(table: Table, groups: Mapping[tuple[str, ...], list[int]]) -> None:
+    """Refuse two groups whose values differ only in the spaces around them, since each would get half of the rows."""
+    lines: dict[tuple[str, ...], int] = {}
+    for values, members in groups.items():
+        trimmed = tuple(map(str.strip, values))
+        line = table.lines[members[0]]
+        if trimmed in lines:
+            message = f"{quoted('/'.join(values))} differs only in spaces from the group on line {lines[trimmed]}."
+            raise input_error(f"{message} Remove them.", table.file, line)
+        lines[trimmed] = line

@@ -5,21 +5,27 @@ and a warning says what was skipped.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, pairwise
+from collections.abc import Iterable, Sequence
+from itertools import chain, pairwise, zip_longest
 
 from msgspec import Struct
 
 from mulligan.model.errors import input_error, input_warning
 from mulligan.model.text import plural, quoted
 from mulligan.spec import limits
+from mulligan.spec.tables.rows import checked_rows
 from mulligan.spec.tables.table import Grid, Row, variable_name
 
 TOP_ROWS = 50  # The header must be among this many rows that are not blank.
 
-_LIST_COLUMN = "item"
-_TOTALS = ("total", "totals", "grand_total", "sum")
-_USUAL_FIRST_COLUMN = r"(?:\w+_)?(?:id|name|key|sample|file|filename|path|url|item|run|job|task|index|seed|date|)"
+LIST_COLUMN = "item"
+
+_USUAL_FIRST_COLUMN = (
+    r"(?:\w+_)?(?:id|name|key|sample(?:_?id|_?name)?|file|filename"
+    r"|path|url|item|run|acc|accession|job|task|index|seed|date)s?|"
+)
+_KEY_AND_VALUE = 2  # The cells of a title such as `Operator,Ann`.
+_ACCESSION = r"[A-Z]{2,5}_?[0-9]{3,}(?:\.[0-9]+)?"
 _NUMBER_OR_PATH = (
     r"[-+]?[0-9][-0-9.,:/]*|(?:\w+:/|\.{0,2})/\S+|\S+\.(?:gz|bam|cram|vcf|fa|fq|fast[aq]|fits|txt|[ct]sv|json)"
 )
@@ -48,6 +54,11 @@ class HeaderChoice(Struct, frozen=True):
         return _is_even(self.top[self.skipped :])
 
     @property
+    def lacks_header(self) -> bool:
+        """True if the row names no column that the job uses, and seems to be data or to have been split by mistake."""
+        return not self.matches and (not self.is_even or _value_in_header(self) is not None)
+
+    @property
     def rows_below(self) -> list[Row]:
         """The first rows below the header, without the comments."""
         return [row for row in self.top[self.skipped + 1 :] if not row.is_comment]
@@ -61,18 +72,30 @@ def find_header(top: Sequence[Row], expected: frozenset[str]) -> HeaderChoice:
     """Choose the header by the shape of the rows, unless only another row names columns that the job expects."""
     by_shape = _choice_at(top, _header_by_shape(top), expected)
     if by_shape.matches or not expected:
-        return by_shape
+        return _past_comment(by_shape)
     choices = (_choice_at(top, index, expected) for index in range(len(top)))
     best = max(choices, key=lambda choice: (choice.matches, choice.width))
-    return best if best.matches else by_shape
+    return _past_comment(best if best.matches else by_shape)
+
+
+def _past_comment(choice: HeaderChoice) -> HeaderChoice:
+    """Prefer the row below a header that is a comment, if that is as plainly a header. Someone kept an old one."""
+    if not (choice.header.is_comment and choice.rows_below):
+        return choice
+    below = _choice_at(choice.top, choice.top.index(choice.rows_below[0]), choice.expected)
+    starts_as_usual = _is_usual_name(below.header.cells[0]) and not _is_usual_name(choice.header.cells[0])
+    has_same_start = variable_name(below.header.cells[0]) == variable_name(choice.header.cells[0])
+    is_header = below.matches > 0 or starts_as_usual or has_same_start
+    return below if is_header and below.matches >= choice.matches else choice
 
 
 def grid_below(choice: HeaderChoice, rest: Iterable[Row], file: str, warnings: list[str]) -> Grid:
     """Return the named columns of the rows below the header. `rest` has the rows that follow the top ones."""
-    if _is_bare_list(choice, file, warnings):
-        header = Row(choice.header.line, [_LIST_COLUMN])
-        rows = _checked_rows(header, [0], chain(choice.top, rest), file, warnings)
+    if values := _bare_list(choice, file, warnings):
+        header = Row(choice.header.line, [LIST_COLUMN])
+        rows = checked_rows(header, [0], chain(values, rest), file, warnings)
         return Grid(file, header, rows, strips_keys=True)
+    _check_rows_above(choice, file, warnings)
     _check_header(choice, file, warnings)
     header = choice.header
     first_rows = choice.rows_below
@@ -80,7 +103,7 @@ def grid_below(choice: HeaderChoice, rest: Iterable[Row], file: str, warnings: l
     # R and pandas leave their column of row names without a header.
     if kept[0] == 1 and first_rows and first_rows[0].cells[0].strip():
         kept.insert(0, 0)
-    rows = _checked_rows(header, kept, chain(choice.top[choice.skipped + 1 :], rest), file, warnings)
+    rows = checked_rows(header, kept, chain(choice.top[choice.skipped + 1 :], rest), file, warnings)
     return Grid(file, Row(header.line, [header.cells[index] for index in kept]), rows, strips_keys=True)
 
 
@@ -96,7 +119,7 @@ def _header_by_shape(top: Sequence[Row]) -> int:
     all may come above a blank line.
     """
     widths = {len(row.cells) for row in top if not row.is_comment}
-    candidates = (index for index, row in enumerate(top) if len(row.cells) in widths or not widths)
+    candidates = (index for index, row in enumerate(top) if not widths or _may_be_as_wide(row, widths))
     fullest = max(candidates, key=lambda index: _count_filled(top[index]))
     pairs = enumerate(pairwise(top[: fullest + 1]), 1)
     after_blank_lines = [index for index, (above, row) in pairs if row.line > _last_line(above) + 1]
@@ -104,6 +127,12 @@ def _header_by_shape(top: Sequence[Row]) -> int:
     could_be_titles = all(_count_filled(row) == 1 or row.cells[0].startswith("#") for row in directly_above)
     has_rows_below = fullest < len(top) - 1
     return fullest if could_be_titles and has_rows_below and _is_even(top[fullest:]) else 0
+
+
+def _may_be_as_wide(row: Row, widths: set[int]) -> bool:
+    """Return True if a row has one of these widths, with or without any empty cells at its end."""
+    last_filled = max(index for index, cell in enumerate(row.cells) if cell.strip())
+    return any(last_filled < width <= len(row.cells) for width in widths)
 
 
 def _count_filled(row: Row) -> int:
@@ -118,23 +147,53 @@ def _is_even(rows: Sequence[Row]) -> bool:
     return all(len(row.cells) == len(rows[0].cells) or row.is_comment for row in rows)
 
 
-def _is_bare_list(choice: HeaderChoice, file: str, warnings: list[str]) -> bool:
-    """Return True if the file is one column of values with no header, and warn if that is only a guess."""
+def _is_usual_name(cell: str) -> bool:
+    return re.fullmatch(_USUAL_FIRST_COLUMN, variable_name(cell)) is not None
+
+
+def _bare_list(choice: HeaderChoice, file: str, warnings: list[str]) -> Sequence[Row]:
+    """Return the top rows that are values, if the file is one column that is to be called `item`, or else none.
+
+    For a job that uses `item`, only a usual name is taken as a heading, since a wrong guess would lose a row unseen.
+    """
     rows = [row for row in choice.top if not row.is_comment]
-    if choice.matches or not rows or any(len(row.cells) > 1 for row in rows):
-        return False
-    uses_item = _LIST_COLUMN in choice.expected
+    if choice.matches or not rows or not all(is_blank(row.cells[1:]) for row in rows):
+        return ()
+    uses_item = LIST_COLUMN in choice.expected
     if _value_in_header(HeaderChoice(rows, 0, 0, choice.expected)):
-        return uses_item or not (choice.expected or choice.header.is_comment)
+        return choice.top if uses_item or not (choice.expected or choice.header.is_comment) else ()
+    if not uses_item:
+        return ()
     first, *others = (row.cells[0].strip() for row in rows)
-    is_unlike_others = (
-        others and all(re.search(r"[0-9/.]", other) for other in others) and not re.search("[0-9/.]", first)
-    )
-    if not uses_item or is_unlike_others or re.fullmatch(_USUAL_FIRST_COLUMN, variable_name(first)):
-        return False
+    if others and _is_usual_name(first) and not any(map(_is_usual_name, others)):
+        return [row for row in choice.top if row is not rows[0]]
     message = f"{quoted(first)} was taken as a job, and not as a header. To confirm that, put a line `item` above it."
     warnings.append(input_warning(message, file, rows[0].line))
-    return True
+    return choice.top
+
+
+def _check_rows_above(choice: HeaderChoice, file: str, warnings: list[str]) -> None:
+    """Refuse to skip rows that are data and not titles, as when a file has been sorted together with its header."""
+    header = choice.header
+    above = [row for row in choice.top[: choice.skipped] if not row.is_comment]
+    for row in above:
+        if len(row.cells) < choice.width and variable_name(" ".join(row.cells)) == variable_name(
+            " ".join(header.cells)
+        ):
+            message = f"this repeats line {row.line} with another separator, as when two files are joined."
+            raise input_error(f"{message} Give them the same one.", file, header.line)
+    if not (above and choice.rows_below and _last_line(above[-1]) + 1 == header.line):
+        return
+    row = above[-1]
+    below = choice.rows_below[0]
+    if _count_filled(row) == _count_filled(below):
+        alike = sum(_are_alike(*pair) or all(map(_is_code, pair)) for pair in zip(row.cells, below.cells, strict=False))
+        message = f"this looks like a row of the table, but is above the header, which is on line {header.line}."
+        advice = "Move the header to the top, or if this is a title, put a blank line below it."
+        if 2 * alike > _count_filled(below):
+            raise input_error(f"{message} {advice}", file, row.line)
+        if alike or choice.width > _KEY_AND_VALUE:
+            warnings.append(input_warning(f"{message} {advice}", file, row.line))
 
 
 def _check_header(choice: HeaderChoice, file: str, warnings: list[str]) -> None:
@@ -149,88 +208,38 @@ def _check_header(choice: HeaderChoice, file: str, warnings: list[str]) -> None:
     if choice.skipped:
         message = f"this was taken as the header, and {plural(choice.skipped, 'row')} above it as a title."
         warnings.append(input_warning(f'{message} To confirm that, name a column in "key".', file, header.line))
-    elif not re.fullmatch(_USUAL_FIRST_COLUMN, variable_name(header.cells[0])):
+    elif not _is_usual_name(header.cells[0]):
         message = f"{quoted(', '.join(header.cells))} was taken as the header, so it is not a job."
         advice = 'To confirm that, name a column in "key" or --key.'
         warnings.append(input_warning(f"{message} {advice}", file, header.line))
 
 
 def _value_in_header(choice: HeaderChoice) -> str | None:
-    """Return the header's first name if it is a number or a path, or differs from the cell below only in its digits."""
-    position = next(index for index, cell in enumerate(choice.header.cells) if cell.strip())
-    name = choice.header.cells[position].strip()
-    if re.fullmatch(_NUMBER_OR_PATH, name[: limits.NAME_LENGTH]):
-        return name
-    rows_below = choice.rows_below
-    if not rows_below or position >= len(rows_below[0].cells):
+    """Return a cell that shows the header to be a row of data, if there is one.
+
+    Later columns may be named by a year or a file, so those count only if the first has no usual name.
+    """
+    below = choice.rows_below[0].cells if choice.rows_below else ()
+    pairs = [(name.strip(), value) for name, value in zip_longest(choice.header.cells, below, fillvalue="")]
+    (first, first_value), *others = (pair for pair in pairs if pair[0])
+    if _is_number_or_path(first) or re.fullmatch(_ACCESSION, first) or _are_alike(first, first_value):
+        return first
+    if _is_usual_name(choice.header.cells[0]):
         return None
-    below = rows_below[0].cells[position].strip()
-    return name if re.sub("[0-9]+", "0", name) == re.sub("[0-9]+", "0", below) else None
+    return next((name for name, value in others if _is_number_or_path(name) and _are_alike(name, value)), None)
 
 
-def _checked_rows(header: Row, kept: list[int], rows: Iterable[Row], file: str, warnings: list[str]) -> Iterator[Row]:
-    """Yield the kept columns of each row, but no comment or repeated header. Warn of a last row that holds totals."""
-    has_unnamed_columns = kept[-1] + 1 != len(kept)
-    names = _folded(header)
-    commented_out = []
-    last = None
-    for row in rows:
-        if row.cells[0].strip().lower() in names and _repeats_header(row, names, file):
-            if len(names) == 1:
-                warnings.append(input_warning("this row repeats the header, so it is not a job.", file, row.line))
-            continue
-        if row.is_comment:
-            if _may_be_data(row, len(kept)):
-                commented_out.append(row.line)
-            continue
-        last = row
-        if has_unnamed_columns or len(row.cells) != len(kept):
-            _check_width(row, header, kept, file)
-            last = Row(row.line, [row.cells[index] for index in kept])
-        yield last
-    if commented_out:
-        message = f"{plural(len(commented_out), 'row starts', 'rows start')} with #, and will not run."
-        advice = "If the # is part of a value, put that in quotes. If it is a comment, put a space after it."
-        warnings.append(input_warning(f"{message} {advice}", file, commented_out[0]))
-    if last and variable_name(last.cells[0]) in _TOTALS:
-        warnings.append(input_warning("this looks like a row of totals, but will run as a job.", file, last.line))
+def _is_number_or_path(cell: str) -> bool:
+    return re.fullmatch(_NUMBER_OR_PATH, cell.strip()[: limits.NAME_LENGTH]) is not None
 
 
-def _folded(row: Row) -> list[str]:
-    return [cell.strip().lower() for cell in row.cells]
+def _is_code(cell: str) -> bool:
+    """Return True for one word with a digit in it, as most ids are."""
+    return " " not in cell.strip() and re.search("[0-9]", cell) is not None
 
 
-def _repeats_header(row: Row, names: list[str], file: str) -> bool:
-    """Return True for a header that is repeated, as when files are joined. Refuse one that is in another order."""
-    cells = _folded(row)
-    if cells != names and sorted(cells) == sorted(names):
-        message = "this row repeats the header in another order, as when two files are joined. Reorder their columns."
-        raise input_error(message, file, row.line)
-    return cells == names
-
-
-def _may_be_data(comment: Row, width: int) -> bool:
-    """Return True if a comment could as well be a row whose first value starts with `#`. QIIME's `#q2:` could not."""
-    return len(comment.cells) >= width and not re.match(r"#(?:[#\s]|q2:|$)", comment.cells[0])
-
-
-def _check_width(row: Row, header: Row, kept: list[int], file: str) -> None:
-    """Refuse a row that lacks a cell for a named column, or that has a value where no column is named."""
-    width = kept[-1] + 1
-    stray = min({index for index, cell in enumerate(row.cells) if cell.strip()}.difference(kept), default=None)
-    if len(row.cells) < width:
-        advice = "Give every column a cell, even if it is empty."
-    elif stray is None:
-        return
-    elif len(row.cells) == len(header.cells) + 1:
-        advice = (
-            "Put quotes around a value that has the separator in it, "
-            "or if the first cell is a row name from R, name that column."
-        )
-    elif len(row.cells) > len(header.cells):
-        advice = "Put quotes around a value that has the separator in it."
-    else:
-        message = f"column {stray + 1} has the value {quoted(row.cells[stray])}, but no name on line {header.line}."
-        raise input_error(f"{message} Name the column, or clear it.", file, row.line)
-    message = f"this row has {plural(len(row.cells), 'cell')}, but the header on line {header.line} has {width}."
-    raise input_error(f"{message} {advice}", file, row.line)
+def _are_alike(cell: str, other: str) -> bool:
+    """Return True if two cells differ only in their digits, or are both numbers or both paths."""
+    if _is_number_or_path(cell) and _is_number_or_path(other):
+        return bool(re.search("[A-Za-z]", cell)) == bool(re.search("[A-Za-z]", other))
+    return bool(cell.strip()) and re.sub("[0-9]+", "0", cell.strip()) == re.sub("[0-9]+", "0", other.strip())

@@ -99,6 +99,8 @@ def with_checked_keys(table: Table) -> Table:
     for line, row in zip(table.lines, table.rows, strict=True):
         key = row_key(row, table.keys)
         if problem := _key_problem(key, row[table.keys[0]], columns, lines_by_key):
+            if key in lines_by_key and len(table.keys) == len(row) > 1:
+                problem = f"this row is already on line {lines_by_key[key]}, so no key can tell them apart. Remove one."
             raise input_error(problem, table.file, line)
         lines_by_key[key] = line
     return table

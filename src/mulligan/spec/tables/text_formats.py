@@ -11,18 +11,19 @@ from contextlib import suppress
 from itertools import islice
 
 from mulligan.model.errors import InputError, input_error, input_warning
+from mulligan.model.text import quoted
 from mulligan.spec import limits
 from mulligan.spec.files import line_at
-from mulligan.spec.tables.headers import TOP_ROWS, HeaderChoice, find_header, grid_below, is_blank
+from mulligan.spec.tables.headers import LIST_COLUMN, TOP_ROWS, HeaderChoice, find_header, grid_below, is_blank
 from mulligan.spec.tables.json_rows import json_records
+from mulligan.spec.tables.sections import TITLE, Section, choose_section, section_name
 from mulligan.spec.tables.table import Grid, Row, grid_of_records
 
 _SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 _SEPARATOR_LINE = r'(?i)"?sep=([^"\r\n])"?[,;\t]*[\r\n]'  # Excel's own way to name the separator.
 _JSON_START = r'[\s[]*+\{\s*+"'
-_COMMENT_STARTS = ("#", '"# ')  # A spreadsheet puts quotes around a comment that has a comma in it.
-_SECTION_LINE = r'(?<![^\r\n])"?\[([A-Za-z][\w .-]*+)\]"?[,;\t ]*+(?![^\r\n])'
-_MAIN_SECTIONS = ("data", "bclconvert_data")  # Where the two versions of Illumina's sample sheet list their samples.
+_COMMENT_START = re.compile(r'#| +# |"#(?: |q2:)')  # A spreadsheet may have put quotes around it.
+_NO_SEPARATOR = "\0"  # No text has one.
 _FEW_COLUMNS = 2
 _BYTE_ORDER_MARK = "\ufeff"
 
@@ -48,31 +49,29 @@ def _without_inner_marks(text: str, file: str) -> str:
 
 
 def _table_section(text: str, file: str, expected: frozenset[str]) -> str:
-    """Return the section that holds the table, if the file has `[sections]` as an Illumina sample sheet does.
+    """Return only the sections that hold the table, if the file has `[sections]` as an Illumina sample sheet does.
 
-    Blank lines stand for those above it, which keeps the line numbers right.
+    Blank lines stand for the others, which keeps the line numbers right.
     """
-    titles = list(islice(re.finditer(_SECTION_LINE, text), TOP_ROWS)) if "[" in text else []
+    titles = list(islice(re.finditer(rf"(?<![^\r\n]){TITLE}", text), limits.SECTIONS + 1)) if "[" in text else []
     if not titles:
         return text
-    is_first = is_blank(re.sub(r"#[^\r\n]*+|[,;]", "", text[: titles[0].start()]))
-    if not (is_first or any(title[1].lower() in _MAIN_SECTIONS for title in titles)):
+    starts = [0, *(title.end() for title in titles)]
+    ends = [*(title.start() for title in titles), len(text)]
+    bodies = [text[start:end] for start, end in zip(starts, ends, strict=True)]
+    sections = []
+    line = 1
+    for name, body in zip(["", *map(section_name, titles)], bodies, strict=True):
+        separator = _choose_separator(body, file, expected, may_refuse=False)
+        sections.append(
+            Section(name, line, _trial_header(_split_rows(body, file, separator, is_strict=False), expected))
+        )
+        line += line_at(body, len(body)) - 1
+    chosen = choose_section(sections, file)
+    if chosen is None:
         return text
-    scores: dict[str, tuple[int, bool, bool]] = {}
-    for title, end in zip(titles, [*(title.start() for title in titles[1:]), len(text)], strict=True):
-        section = "\n" * (line_at(text, title.start()) - 1) + text[title.end() : end]
-        rows = _split_rows(section, file, _choose_separator(section, file, expected), is_strict=False)
-        choice = _trial_header(rows, expected)
-        name = title[1].lower()
-        score = choice.matches if choice else 0, name in _MAIN_SECTIONS, name.endswith("data")
-        scores[section] = max(score, scores.get(section, score))
-    best = max(scores, key=scores.__getitem__)
-    if any(scores[best]):
-        return best
-    if len(titles) > 1 and any(section.strip() for section in scores):
-        message = 'this file has [sections], and none has a column that the job uses. Name one in "key".'
-        raise input_error(message, file, line_at(text, titles[0].start()))
-    return text
+    parts = zip(sections, bodies, strict=True)
+    return "".join(body if section.name == chosen else re.sub(r"[^\r\n]+", "", body) for section, body in parts)
 
 
 def _read_delimited(text: str, file: str, expected: frozenset[str], warnings: list[str]) -> Grid:
@@ -84,17 +83,48 @@ def _read_delimited(text: str, file: str, expected: frozenset[str], warnings: li
         separator = _choose_separator(text, file, expected)
     has_quoting = separator != "\t" or _is_quoted_tsv(text)
     trial = _trial_header(_split_rows(text, file, separator, has_quoting=has_quoting), expected)
+    if trial and not declared and _is_list_of_whole_lines(trial, file):
+        lines = _split_rows(text, file, _NO_SEPARATOR, has_quoting=False)
+        return grid_below(find_header(list(islice(lines, TOP_ROWS)), expected), lines, file, warnings)
     is_padded = trial is not None and any(cell.startswith(" ") for cell in trial.header.cells[1:])
     rows = _split_rows(text, file, separator, has_quoting=has_quoting, is_padded=is_padded)
     if '"' in text and not declared:
         rows = _checking_quotes(rows, separator, file, warnings)
+    if separator == "\t" and trial and text.endswith("\n") and "\t\n" not in text:
+        rows = _with_last_tabs_restored(rows, trial.header, file, warnings)
     top = list(islice(rows, TOP_ROWS))
     if not top:
         raise input_error("the table is empty. It needs at least a row of column names.", file, 1)
     return grid_below(find_header(top, expected), rows, file, warnings)
 
 
-def _choose_separator(text: str, file: str, expected: frozenset[str]) -> str:
+def _is_list_of_whole_lines(trial: HeaderChoice, file: str) -> bool:
+    """Return True if what seem to be separators are parts of the values of a plain list, as the commas of a URL are."""
+    is_split = any(not is_blank(row.cells[1:]) for row in trial.top if not row.is_comment)
+    is_named_as_table = file.lower().endswith((".csv", ".tsv", ".tab"))
+    return trial.expected == {LIST_COLUMN} and is_split and trial.lacks_header and not is_named_as_table
+
+
+def _with_last_tabs_restored(rows: Iterator[Row], header: Row, file: str, warnings: list[str]) -> Iterator[Row]:
+    """Give short rows their empty last cells again, in a file from whose lines an editor has trimmed the last tabs.
+
+    A row with a space in it stays short, and so is refused, since that may have been typed in place of a tab.
+    """
+    has_warned = False
+    for row in rows:
+        missing = len(header.cells) - len(row.cells)
+        is_trimmed = missing > 0 and row.line > header.line and len(row.cells) > 1 and " " not in "".join(row.cells)
+        if not is_trimmed or row.is_comment:
+            yield row
+            continue
+        if not has_warned:
+            message = f"this row ends early, so {quoted(', '.join(header.cells[-missing:]))} is taken to be blank."
+            warnings.append(input_warning(f"{message} To confirm that, end it with the missing tabs.", file, row.line))
+            has_warned = True
+        yield Row(row.line, [*row.cells, *[""] * missing])
+
+
+def _choose_separator(text: str, file: str, expected: frozenset[str], may_refuse: bool = True) -> str:
     """Return the separator that gives the best header. Refuse a table that two of them split equally well."""
     usual = "\t" if file.lower().endswith((".tsv", ".tab")) else ","
     candidates = [usual, *(separator for separator in _SEPARATORS if separator != usual and separator in text)]
@@ -107,7 +137,7 @@ def _choose_separator(text: str, file: str, expected: frozenset[str]) -> str:
     best_score = max(map(_score, choices.values()))
     best = [separator for separator, choice in choices.items() if _score(choice) == best_score]
     choice = choices[best[0]]
-    if len(best) == 1 or choice.width == 1:
+    if len(best) == 1 or choice.width == 1 or not may_refuse:
         return best[0]
     if "\t" in best:  # Commas are common inside values, and tabs are not.
         return "\t"
@@ -147,7 +177,7 @@ def _may_be_several_rows(row: Row, separator: str) -> bool:
     if "\n" not in "".join(row.cells) or not any("\n" in cell and separator in cell for cell in row.cells):
         return False
     lines = separator.join(row.cells).split("\n")
-    return len({line.count(separator) for line in lines if line}) == 1
+    return len({line.count(separator) for line in lines if line and not line.startswith("#")}) == 1
 
 
 def _checking_quotes(rows: Iterator[Row], separator: str, file: str, warnings: list[str]) -> Iterator[Row]:
@@ -178,7 +208,7 @@ def _split_rows(
         nonlocal is_comment
         for number, content in enumerate(_split_lines(text, file), 1):
             if number == line:  # Otherwise it is inside a quoted value.
-                is_comment = content.startswith(_COMMENT_STARTS)
+                is_comment = "#" in content and _COMMENT_START.match(content) is not None
             has_stray_quote = is_comment and number == line and not _has_sound_quotes(content, separator)
             yield content.replace('"', "") if has_stray_quote else content
 

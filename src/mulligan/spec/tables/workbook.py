@@ -4,7 +4,7 @@ import datetime
 import io
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from decimal import Decimal
 from itertools import islice
@@ -16,6 +16,7 @@ from mulligan.model.resources import HOUR, MINUTE, format_size
 from mulligan.model.text import listed, quoted, suggestion
 from mulligan.spec import limits
 from mulligan.spec.tables.headers import TOP_ROWS, HeaderChoice, find_header, grid_below, is_blank
+from mulligan.spec.tables.sections import TITLE, Section, choose_section, section_name
 from mulligan.spec.tables.table import Grid, Row
 
 _MAX_ROWS = 1 << 20  # Excel's own limit.
@@ -29,12 +30,34 @@ def read_workbook(data: bytes, file: str, sheet: str | None, expected: frozenset
             _require_sheet(workbook, sheet, file)
         else:
             sheet = _choose_sheet(workbook, file, expected, warnings)
-        rows = list(_read_rows(workbook, sheet, file))
+        rows = _table_section(list(_read_rows(workbook, sheet, file)), file, expected)
     if not rows:
         raise input_error(f"the sheet {quoted(sheet)} is empty. It needs at least a row of column names.", file, 1)
     top = _padded_evenly(rows[:TOP_ROWS])
     rest = (_padded(row, len(top[0].cells)) for row in islice(rows, TOP_ROWS, None))
     return grid_below(find_header(top, expected), rest, file, warnings)
+
+
+def _table_section(rows: list[Row], file: str, expected: frozenset[str]) -> list[Row]:
+    """Return the rows of the sections that hold the table, or all of them if the sheet has no `[sections]`."""
+    parts: list[tuple[str, int, list[Row]]] = [("", 1, [])]
+    for row in rows:
+        title = re.match(TITLE, "\t".join(row.cells)) if "[" in row.cells[0] else None
+        if title and len(parts) <= limits.SECTIONS + 1:
+            parts.append((section_name(title), row.line, []))
+        else:
+            parts[-1][2].append(row)
+    if len(parts) == 1:
+        return rows
+    sections = [Section(name, line, _trial_header(body, expected)) for name, line, body in parts]
+    chosen = choose_section(sections, file)
+    return rows if chosen is None else [row for name, _, body in parts if name == chosen for row in body]
+
+
+def _trial_header(rows: Iterable[Row], expected: frozenset[str]) -> HeaderChoice | None:
+    """Find the header among the first rows, or return None if there are none."""
+    top = list(islice(rows, TOP_ROWS))
+    return find_header(_padded_evenly(top), expected) if top else None
 
 
 class _Workbook:
@@ -100,8 +123,8 @@ def _choose_sheet(workbook: _Workbook, file: str, expected: frozenset[str], warn
         return names[0]
     choices: dict[str, HeaderChoice] = {}
     for name in names:
-        if top := list(islice(_read_rows(workbook, name, file, checks_cells=False), TOP_ROWS)):
-            choices[name] = find_header(_padded_evenly(top), expected)
+        if choice := _trial_header(_read_rows(workbook, name, file, checks_cells=False), expected):
+            choices[name] = choice
     scores = {name: (choice.matches, choice.width > 1) for name, choice in choices.items()}
     best = [name for name, score in scores.items() if score == max(scores.values())] or names[:1]
     if len(best) > 1:
@@ -132,7 +155,12 @@ def _read_rows(workbook: _Workbook, sheet: str, file: str, checks_cells: bool = 
                 raise input_error(f"cell {cell.coordinate} {problem}", file, line)
         texts = [_cell_text(cell) for cell in cells]
         if not is_blank(texts):
-            yield Row(line, texts)
+            yield Row(line, texts, is_comment=texts[0].startswith("#") and not _is_marked_as_text(cells[0]))
+
+
+def _is_marked_as_text(cell: Any) -> bool:
+    """Return True if a cell was typed with an apostrophe in front, which is what quotes are to CSV."""
+    return bool(cell.has_style and cell.style_array.quotePrefix)
 
 
 def _cell_problem(cell: Any, workbook: _Workbook, sheet: str) -> str | None:
@@ -151,7 +179,7 @@ def _padded_evenly(rows: list[Row]) -> list[Row]:
 
 
 def _padded(row: Row, width: int) -> Row:
-    return Row(row.line, [*row.cells, *[""] * (width - len(row.cells))])
+    return Row(row.line, [*row.cells, *[""] * (width - len(row.cells))], row.is_comment)
 
 
 def _cell_text(cell: Any) -> str:
