@@ -1,24 +1,18 @@
 """Starting a mulligan command that goes on after its caller has logged out.
 
-This uses only the standard library, so that a command which must return at once can afford to import it.
+This imports nothing heavy, so that a command which must return at once can afford to import it.
 """
 
-import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-_PRIVATE = 0o600
+from mulligan.private_files import open_privately
 
 
 def command_line(arguments: Sequence[str]) -> list[str]:
     """Return the words that run this very mulligan. With -P, no file in the working directory can shadow a module."""
     return [sys.executable, "-P", "-m", "mulligan", *arguments]
-
-
-def open_privately(path: str, flags: int) -> int:
-    """Open a file that, if it is new, only its owner can read. This is an `opener` for `open`."""
-    return os.open(path, flags, _PRIVATE)
 
 
 def start(

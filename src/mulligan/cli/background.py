@@ -17,6 +17,7 @@ from mulligan.ledger.ledger import Ledger
 from mulligan.ledger.run_store import RunStore
 from mulligan.model.errors import StateError
 from mulligan.model.states import JobState
+from mulligan.private_files import open_privately
 
 
 def controller_arguments(store: RunStore, quiet: bool) -> list[str]:
@@ -38,7 +39,7 @@ def detach(run: OpenRun, options: RunOptions) -> int:
     read_end, write_end = os.pipe()
     arguments = [*controller_arguments(store, quiet=False), f"--accepted-fd={write_end}"]
     # The log is opened first, since a new run that is refused is removed with all of its files.
-    with open(read_end, "rb", buffering=0) as pipe, open(log_path, "a+b", opener=detached.open_privately) as log:
+    with open(read_end, "rb", buffering=0) as pipe, open(log_path, "a+b", opener=open_privately) as log:
         try:
             controller = detached.start(arguments, log_path, os.getcwd(), pass_fds=[write_end])
         finally:

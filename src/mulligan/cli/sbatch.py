@@ -15,10 +15,10 @@ from contextlib import suppress
 from threading import Thread
 from typing import NoReturn
 
-from mulligan.detached import open_privately
 from mulligan.ledger.directory import choose_state_directory, make_state_directory
 from mulligan.model.errors import InputError
 from mulligan.model.exit_statuses import BAD_INPUT_STATUS
+from mulligan.private_files import open_privately
 from mulligan.processes import current_umask
 from mulligan.sbatch.arguments import CommandLine, asks_to_wait, find_script, forbids_requeue, header_of, last_value
 from mulligan.sbatch.controller_lock import ensure_controller

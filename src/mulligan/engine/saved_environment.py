@@ -14,10 +14,10 @@ from msgspec import Struct
 
 from mulligan.backends.registry import keeps_jobs
 from mulligan.engine.variables import holds_a_secret, is_session_variable, is_supplied_variable, work_variables
-from mulligan.ledger.layout import replace_file
 from mulligan.ledger.run_store import RunStore
 from mulligan.model.errors import StateError
 from mulligan.model.jobs import Plan
+from mulligan.private_files import replace_file
 from mulligan.processes import current_umask
 
 _T = TypeVar("_T")

@@ -16,12 +16,12 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from mulligan.ledger.layout import replace_file
 from mulligan.ledger.records import AttemptRecord, HookKind, HookRecord
 from mulligan.ledger.run_store import RunStore
 from mulligan.model.errors import StateError
 from mulligan.model.evidence import Cause
 from mulligan.model.states import JobState, Stop
+from mulligan.private_files import replace_file
 
 _MARKER = "origin.json"
 _MAX_PATHS = 16

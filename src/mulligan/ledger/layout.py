@@ -84,26 +84,6 @@ class Layout:
         return f"{self.directory}/stdin"
 
 
-def replace_file(path: str, contents: bytes, dir_fd: int | None = None, group: int | None = None) -> None:
-    """Write a file in one step, so that a crash leaves the old contents or the new.
-
-    Only its owner can read it, and `group` if one is given.
-    """
-    draft = f"{path}.{os.urandom(4).hex()}"
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=dir_fd), "wb") as file:
-            if group is not None:
-                os.fchown(file.fileno(), -1, group)
-                os.fchmod(file.fileno(), 0o640)
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path, src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(draft, dir_fd=dir_fd)
-
-
 def remove_tree(path: str) -> None:
     """Delete a directory, even if a job has made parts of it read-only. A link is removed and never followed.
 

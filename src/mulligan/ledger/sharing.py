@@ -11,10 +11,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from mulligan.ledger.layout import replace_file
 from mulligan.ledger.run_store import RunStore
 from mulligan.ledger.shared_run import encode_run
 from mulligan.model.errors import StateError
+from mulligan.private_files import replace_file
 
 _PREFIX = ".mulligan-shared"  # Bundles and `sources` pass over whatever starts with ".mulligan-".
 _GROUP_FILE = "shared-with"  # In the state directory. It holds the group's id.

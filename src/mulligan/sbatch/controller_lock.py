@@ -8,12 +8,13 @@ import fcntl
 import os
 
 from mulligan import detached
+from mulligan.private_files import open_privately
 from mulligan.sbatch.submissions import home_of, make_home
 
 
 def try_lock(state_directory: str) -> int | None:
     """Take the lock and return its descriptor, or return None if a controller has it."""
-    fd = detached.open_privately(os.path.join(home_of(state_directory), "controller.lock"), os.O_RDWR | os.O_CREAT)
+    fd = open_privately(os.path.join(home_of(state_directory), "controller.lock"), os.O_RDWR | os.O_CREAT)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -23,7 +23,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
-from mulligan.detached import open_privately
+from mulligan.private_files import open_privately
 
 FIRST_CALL = "first"
 TOKEN = "[0-9a-f]{20}"

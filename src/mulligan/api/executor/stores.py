@@ -21,7 +21,6 @@ from hashlib import sha256
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import mkstemp
 from typing import IO, TYPE_CHECKING, Any
 
 import cloudpickle
@@ -38,6 +37,7 @@ from mulligan.ledger.lease import is_driven
 from mulligan.ledger.ledger import Ledger
 from mulligan.model.errors import InputError, MulliganError, StateError
 from mulligan.model.resources import KIB, format_size
+from mulligan.private_files import replacing
 
 if TYPE_CHECKING:
     from mulligan.api.executor.worker import Source
@@ -134,10 +134,8 @@ class CallStore(ABC):
     def _write(self, path: str, *contents: bytes) -> None:
         """Write a private file in one step, since an attempt that is being adopted may be about to read it."""
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        descriptor, new_path = mkstemp(dir=os.path.dirname(path))
-        with open(descriptor, "wb") as file:
+        with replacing(path) as file:
             file.writelines(contents)
-        os.replace(new_path, path)
 
     def _request(self, call: PickledCall, **own: object) -> bytes:
         common = {"python": worker.PYTHON, "is_named": self._is_named, "packages": self._packages}

@@ -37,6 +37,7 @@ from mulligan.model.errors import StateError
 from mulligan.model.evidence import Cause, Evidence, Verdict
 from mulligan.model.pools import BackendCapabilities, Pool
 from mulligan.model.resources import MIB, NO_RESOURCES, Resources
+from mulligan.private_files import replacing
 
 _MAX_LIVE_ATTEMPTS = 5000  # Half of what a cluster takes by default, from all its users.
 _MAX_NODE_STATES_AGE = 5.0
@@ -189,10 +190,9 @@ class SlurmBackend(Backend):
         path = os.path.join(self.context.directory, "stdin")
         if not os.path.exists(path):
             make_directory(self.context.directory, self.context.directory)
-            with open(f"{path}.new", "wb") as copy:
+            with replacing(path) as copy:
                 while chunk := os.pread(stdin.fd, MIB, stdin.offset + copy.tell()):
                     copy.write(chunk)
-            os.replace(copy.name, path)
         return path
 
     def _poll(self) -> PollResult:

@@ -18,6 +18,7 @@ from mulligan.backends.base import BackendContext, Ended, Handle, Update, Withdr
 from mulligan.backends.files import claim_never_started, make_directory
 from mulligan.backends.slurm.parsing import SlurmReport
 from mulligan.model.evidence import Evidence, Verdict
+from mulligan.private_files import replace_file
 
 _MANIFEST_FILE = "manifest.json"
 _RETIRED_FOLDER = "retired"
@@ -110,11 +111,7 @@ class Batch(Struct, eq=False):
 
     def save(self) -> None:
         """Write the manifest, durably and in one step."""
-        with open(f"{self.directory}/{_MANIFEST_FILE}.new", "w") as file:
-            json.dump(msgspec.to_builtins(self), file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(file.name, f"{self.directory}/{_MANIFEST_FILE}")
+        replace_file(f"{self.directory}/{_MANIFEST_FILE}", json.dumps(msgspec.to_builtins(self)).encode())
 
     def discard(self) -> None:
         """Remove the batch's directory."""

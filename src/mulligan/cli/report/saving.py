@@ -3,9 +3,9 @@
 import os
 import re
 import sys
-from tempfile import mkstemp
 
 from mulligan.model.errors import InputError
+from mulligan.private_files import replace_file
 
 STANDARD_OUTPUT = "-"
 
@@ -44,18 +44,6 @@ def _write_privately(path: str, content: bytes) -> None:
             with open(path, "wb") as stream:
                 stream.write(content)
         else:
-            _replace_atomically(os.path.realpath(path), content)
+            replace_file(os.path.realpath(path), content)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another file with -o.") from error
-
-
-def _replace_atomically(path: str, content: bytes) -> None:
-    """Replace a file whole or not at all. It gets the private mode of a temporary file, not the old file's mode."""
-    descriptor, temporary_path = mkstemp(prefix=".mulligan-report.", dir=os.path.dirname(path))
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-        os.replace(temporary_path, path)
-    except BaseException:
-        os.unlink(temporary_path)
-        raise

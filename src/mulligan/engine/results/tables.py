@@ -25,6 +25,7 @@ from mulligan.model.jobs import Plan, Rows, TableSource, row_key
 from mulligan.model.paths import is_within, path_and_parents
 from mulligan.model.states import JobState
 from mulligan.model.text import printable
+from mulligan.private_files import replace_file
 
 _Row = tuple[str, ...]
 
@@ -378,8 +379,4 @@ def _write_table(path: str, table: _SavedTable) -> None:
         if file.read() == data:
             return
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    with open(f"{path}.new", "wb") as draft:
-        draft.write(data)
-        draft.flush()
-        os.fsync(draft.fileno())
-    os.replace(f"{path}.new", path)
+    replace_file(path, data)

@@ -14,12 +14,12 @@ from submitit.core.utils import DelayedSubmission, JobPaths
 
 from mulligan.api.background_run import BackgroundRun
 from mulligan.api.executor.pickling import name_of
-from mulligan.api.executor.worker import open_privately
 from mulligan.engine.variables import InheritedVariables
 from mulligan.integrations.submitit import jobs, parameters
 from mulligan.integrations.submitit.worker import is_checkpointable
 from mulligan.model.errors import InputError
 from mulligan.model.resources import GIB
+from mulligan.private_files import open_privately
 
 _ID_START = 10**11  # Twelve digits: jobs that share a folder must never share an id, and none may look like Slurm's.
 _OWN_DEPENDENCY = r"after(ok|any)((?::\d{12}(?:_\d+)?)+)"

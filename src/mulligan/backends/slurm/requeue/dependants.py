@@ -26,6 +26,7 @@ from mulligan.backends.slurm.requeue.dependencies import (
 from mulligan.backends.slurm.requeue.queue import QueuedJob
 from mulligan.backends.slurm.requeue.tasks import FollowedTask, Task
 from mulligan.model.states import JobState
+from mulligan.private_files import replacing
 
 _DEPENDENCY_OPTION = re.compile(r" (?:-d ?|--dep[a-z]*[= ])(\S+)")
 _ACCOUNTING_LAG = 8.0  # From a job's end until accounting has the dependants that it let go.
@@ -67,9 +68,8 @@ class DependencyMemory:
     def replace(self, by_id: dict[str, str]) -> None:
         if by_id != self.by_id:
             self.by_id = by_id
-            with open(f"{self._path}.new", "wb") as file:
+            with replacing(self._path) as file:
                 file.write(msgspec.json.encode(by_id))
-            os.replace(file.name, self._path)
 
     def note_refusal(self, job_id: str) -> bool:
         """Count a refusal to set a job's dependency, and return whether that is now given up."""

@@ -15,8 +15,8 @@ from mulligan.backends.files import make_directory, read_logs, stdout_path_for
 from mulligan.backends.slurm.explain import fill_pattern
 from mulligan.backends.slurm.parsing import SlurmReport, parse_number
 from mulligan.backends.slurm.requeue.tasks import Task
-from mulligan.detached import open_privately
 from mulligan.model.resources import KIB, MIB
+from mulligan.private_files import replacing
 
 _DIGESTED_BYTES = KIB
 _INDEX = "failures"
@@ -86,11 +86,10 @@ def save_logs(outputs: Outputs, task: Task, log: str, backend_directory: str, is
     """Replace an attempt's logs by copies of what it wrote. They are empty if a later run has had the files since."""
     make_directory(os.path.dirname(log), backend_directory)
     for output, path in outputs.paired_with(log):
-        with open(f"{path}.new", "wb", opener=open_privately) as copy:
+        with replacing(path) as copy:
             if os.path.isfile(output.path) and not is_overwritten:
                 with suppress(FileNotFoundError, PermissionError), open(output.path, "rb") as source:
                     _copy(source, output, task, copy)
-        os.replace(copy.name, path)
 
 
 def index_log(log: str, job_id: str, started: float, backend_directory: str) -> None:

@@ -17,6 +17,7 @@ from mulligan.backends.slurm.requeue.schema import SubmittedJob
 from mulligan.model.evidence import Evidence
 from mulligan.model.resources import Resources
 from mulligan.model.states import GAVE_UP, JobState
+from mulligan.private_files import replace_file
 from mulligan.sbatch.submissions import Submission
 
 _LINES_PER_TASK_BEFORE_COMPACTING = 8
@@ -160,15 +161,14 @@ class Journal:
         make_directory(self._directory, self._directory)
         if self._line_count > _LINES_PER_TASK_BEFORE_COMPACTING * len(self._lines):
             self._line_count = len(self._lines)
-            _write_lines(f"{self._path}.new", "wb", self._lines.values())
-            os.replace(f"{self._path}.new", self._path)
+            replace_file(self._path, _joined(self._lines.values()))
         else:
-            _write_lines(self._path, "ab", changed.values())
+            with open(self._path, "ab") as file:
+                file.write(_joined(changed.values()))
+                file.flush()
+                os.fsync(file.fileno())
 
 
-def _write_lines(path: str, mode: str, lines: Iterable[bytes]) -> None:
-    """Write each line after a line break, so that none is joined to one that a crash cut short."""
-    with open(path, mode) as file:
-        file.writelines(b"\n" + line for line in lines)
-        file.flush()
-        os.fsync(file.fileno())
+def _joined(lines: Iterable[bytes]) -> bytes:
+    """Put a line break before each line, so that none is joined to one that a crash cut short."""
+    return b"".join(b"\n" + line for line in lines)
