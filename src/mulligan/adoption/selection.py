@@ -20,6 +20,7 @@ from mulligan.backends.slurm.parsing import ask_sacct
 from mulligan.backends.slurm.requeue.queue import QueuedJob, ask_queue, read_script
 from mulligan.backends.slurm.schedule import PollSchedule
 from mulligan.model.errors import InputError
+from mulligan.model.paths import is_within
 from mulligan.sbatch.arguments import forbids_requeue, header_of
 from mulligan.sbatch.options import read_options
 
@@ -85,7 +86,10 @@ class Selection:
         for job, tasks in by_job.items():
             first = tasks[0]
             is_new = (job, first.paths_digest) not in self._left
-            is_wanted = fnmatchcase(first.report.name, pattern) if pattern else _is_under(first.workdir, directory)
+            if pattern:
+                is_wanted = fnmatchcase(first.report.name, pattern)
+            else:
+                is_wanted = is_within(os.path.realpath(first.workdir), directory)
             is_over = all(task.report.state == "CANCELLED" and not task.was_killed for task in tasks)
             if is_new and is_wanted and not (is_over or self._intake.is_known(FoundJob.in_queue(first, {}).job)):
                 found += self._describe_or_leave(job, tasks)
@@ -151,10 +155,6 @@ def _by_job(jobs: Iterable[QueuedJob]) -> dict[str, list[QueuedJob]]:
     for job in sorted(jobs, key=lambda job: (int(job.report.job), job.report.index or 0)):
         by_job[job.report.job].append(job)
     return dict(by_job)
-
-
-def _is_under(path: str, directory: str) -> bool:
-    return os.path.commonpath([os.path.realpath(path), directory]) == directory
 
 
 def _is_mulligans(job: QueuedJob) -> bool:

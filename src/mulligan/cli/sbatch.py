@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from mulligan.ledger.directory import choose_state_directory, make_state_directory
 from mulligan.model.errors import InputError
-from mulligan.model.exit_statuses import BAD_INPUT_STATUS
+from mulligan.model.exit_statuses import BAD_INPUT_STATUS, NOT_FOUND_STATUS
 from mulligan.private_files import open_privately
 from mulligan.processes import current_umask
 from mulligan.sbatch.arguments import CommandLine, asks_to_wait, find_script, forbids_requeue, header_of, last_value
@@ -27,7 +27,6 @@ from mulligan.sbatch.real import find_sbatch
 from mulligan.sbatch.submissions import FIRST_CALL, Request, Submission, parse_environment
 from mulligan.sbatch.wrapper import MARKER, state_directory_in, write_wrapper
 
-_NOT_FOUND_STATUS = 127
 _HETEROGENEOUS = "it is heterogeneous"
 _USUAL_DURATION = 1.0  # An sbatch that returns sooner has refused the job.
 _WAIT_INTERVAL = 0.5
@@ -40,7 +39,7 @@ def main(words: Sequence[str]) -> int:
     sbatch = find_sbatch()
     if sbatch is None:
         _say("Slurm's own sbatch is not on the PATH. Run this where `sinfo` works.")
-        return _NOT_FOUND_STATUS
+        return NOT_FOUND_STATUS
     signal.signal(signal.SIGTERM, _exit_on_signal)
     try:
         return _Call(sbatch, words).run()

@@ -1,7 +1,8 @@
-"""Finding the real sbatch, when mulligan is on the PATH under that name."""
+"""Finding Slurm's own programs, even when mulligan is on the PATH under the name sbatch."""
 
 import os
 import re
+from collections.abc import Iterator
 
 _SHIM = re.compile(rb"""mulligan["']?\s+sbatch\b|\bmulligan\.cli\b""")
 _SHIM_BYTES = 4096
@@ -9,9 +10,17 @@ _SHIM_BYTES = 4096
 
 def find_sbatch() -> str | None:
     """Return the path of the first sbatch on the PATH that is not mulligan, or None if there is none."""
-    candidates = (os.path.join(directory, "sbatch") for directory in os.get_exec_path())
-    programs = (path for path in candidates if os.path.isfile(path) and os.access(path, os.X_OK))
-    return next((os.path.abspath(path) for path in programs if not _is_mulligan(path)), None)
+    return next((path for path in _programs_named("sbatch") if not _is_mulligan(path)), None)
+
+
+def find_scontrol() -> str:
+    """Return the path of scontrol, since a job need not inherit the PATH."""
+    return next(_programs_named("scontrol"), "/usr/bin/scontrol")
+
+
+def _programs_named(name: str) -> Iterator[str]:
+    candidates = (os.path.join(directory, name) for directory in os.get_exec_path())
+    return (os.path.abspath(path) for path in candidates if os.path.isfile(path) and os.access(path, os.X_OK))
 
 
 def _is_mulligan(path: str) -> bool:

@@ -24,6 +24,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 from mulligan.private_files import open_privately
+from mulligan.sbatch.arguments import header_of, last_value
 
 FIRST_CALL = "first"
 TOKEN = "[0-9a-f]{20}"
@@ -82,6 +83,13 @@ class Submission:
         text = self.read("request.json")
         fields: dict[str, Any] = json.loads(text) if text else {}
         return Request(**fields) if fields else None
+
+    def option(self, name: str, letter: str = "") -> str | None:
+        """Return the value that one of sbatch's options was given, if any. `name` is a regular expression."""
+        request = self.request()
+        if request is None:
+            return None
+        return last_value(name, letter, request.options, header_of(self.read("script") or b""))
 
     def edited_script(self) -> str | None:
         """Return the path of the user's script, if that is no longer what was submitted."""

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from shlex import join, quote
 
 from mulligan.sbatch.arguments import header_of
+from mulligan.sbatch.real import find_scontrol
 from mulligan.sbatch.submissions import FIRST_CALL, TOKEN, Request, Submission
 
 MARKER = b"\n# Wrapped by `mulligan sbatch`.\n"
@@ -59,7 +60,7 @@ def _build(submission: Submission, call: str, request: Request, script: bytes, e
         "origin": request.origin or "",
         "outer_array": request.variables.get("SLURM_ARRAY_JOB_ID") or "",
         "is_capped": "1" if "retries" in request.own_options else "",
-        "scontrol": _find_scontrol(),
+        "scontrol": find_scontrol(),
     }
     lines = [
         f"_mulligan_script=$'{escaped_header}'{quote(os.fsdecode(script.removeprefix(header)))}",
@@ -69,9 +70,3 @@ def _build(submission: Submission, call: str, request: Request, script: bytes, e
     ]
     with open(os.path.join(os.path.dirname(__file__), "wrapper.sh"), "rb") as source:
         return b"".join([_INTERPRETER, comments, MARKER, os.fsencode("\n".join([*lines, ""])), source.read()])
-
-
-def _find_scontrol() -> str:
-    """Return the path of scontrol, since a job need not inherit the PATH."""
-    candidates = (os.path.join(directory, "scontrol") for directory in os.get_exec_path())
-    return os.path.abspath(next(filter(os.path.isfile, candidates), "/usr/bin/scontrol"))

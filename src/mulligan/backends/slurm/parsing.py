@@ -5,7 +5,7 @@ Their plain text is used, since it is the one format that every release has. An 
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import groupby, product
 
 from msgspec import Struct
@@ -262,6 +262,14 @@ def parse_indices(text: str) -> Iterator[int]:
     without_throttle = text.partition("%")[0]
     for first, last, step in re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", without_throttle):
         yield from range(int(first), int(last or first) + 1, int(step or 1))
+
+
+def format_tasks(job: str, indices: Collection[int | None]) -> str:
+    """Name a plain job, whose index is None, or some tasks of an array, for scancel or scontrol."""
+    numbers = [index for index in indices if index is not None]
+    if len(numbers) < len(indices):
+        return job
+    return f"{job}_{numbers[0]}" if len(numbers) == 1 else f"{job}_[{format_indices(numbers)}]"
 
 
 def format_indices(indices: Iterable[int]) -> str:

@@ -18,7 +18,13 @@ from mulligan.backends.files import read_logs
 from mulligan.backends.slurm import classify, wrapper
 from mulligan.backends.slurm.batches import Batch, LiveAttempts, SlurmAttempt, match_reports
 from mulligan.backends.slurm.commands import SlurmCommandError, run_command
-from mulligan.backends.slurm.parsing import SlurmReport, ask_sacct, ask_squeue, combine_reports, format_indices
+from mulligan.backends.slurm.parsing import (
+    SlurmReport,
+    ask_sacct,
+    ask_squeue,
+    combine_reports,
+    format_tasks,
+)
 from mulligan.backends.slurm.schedule import MAX_LAG, USUAL_LAG
 from mulligan.model.evidence import Cause, Verdict
 
@@ -168,7 +174,7 @@ class QueueTracker:
             if not report.is_final and report.state != "COMPLETING" and self._is_unwanted(name, index):
                 indices_by_job[report.job].append(report.index)
         if indices_by_job:
-            run_command("scancel", *(_scancel_argument(job, indices) for job, indices in indices_by_job.items()))
+            run_command("scancel", *(format_tasks(job, indices) for job, indices in indices_by_job.items()))
             self.expects_news = True
 
     def _is_unwanted(self, batch_name: str, index: int) -> bool:
@@ -194,13 +200,6 @@ def _stop_avoiding_nodes(batch: Batch) -> None:
         run_command("scontrol", "update", f"JobId={batch.job}", f"ExcNodeList={batch.own_exclusions}")
     batch.own_exclusions = None
     batch.save()
-
-
-def _scancel_argument(job: str, indices: list[int | None]) -> str:
-    """Name a plain job, whose index is None, or some tasks of an array."""
-    if None in indices:
-        return job
-    return f"{job}_[{format_indices(index or 0 for index in indices)}]"
 
 
 class _DepartedJob:

@@ -111,8 +111,9 @@ def repaired(current: Dependency, whole: Dependency, find_parents: FindParents) 
             return None
         if whole.needs_only_one and replacement == []:
             return Dependency()
-        is_usable = replacement is not None and not (whole.needs_only_one and len(replacement) > 1)
-        terms += replacement if is_usable and replacement is not None else [term]
+        if replacement is None or (whole.needs_only_one and len(replacement) > 1):
+            replacement = [term]
+        terms += replacement
     in_force = set(current.terms) - current.failed
     is_unchanged = set(terms) == in_force and (whole.needs_only_one or not current.failed)
     if is_unchanged:

@@ -8,7 +8,7 @@ from math import ceil
 from mulligan.backends.slurm import classify
 from mulligan.backends.slurm.cluster import ClusterInfo
 from mulligan.backends.slurm.commands import SlurmCommandError, run_command
-from mulligan.backends.slurm.parsing import format_indices, parse_indices
+from mulligan.backends.slurm.parsing import format_tasks, parse_indices, parse_number
 from mulligan.backends.slurm.requeue.queue import JobDetails, QueuedJob
 from mulligan.backends.slurm.requeue.tasks import Request, Task
 from mulligan.backends.slurm.schema import SlurmSettings
@@ -46,7 +46,8 @@ class Edits:
         if self.hold:
             _try("scontrol", "uhold", ",".join(self.hold))
         for (job, assignments), job_ids in self._updates.items():
-            if refusal := _try("scontrol", "update", f"JobId={_specification(job, job_ids)}", *assignments):
+            indices = [parse_number(job_id.partition("_")[2]) for job_id in job_ids]
+            if refusal := _try("scontrol", "update", f"JobId={format_tasks(job, indices)}", *assignments):
                 refusals |= refusals_in(refusal, job_ids)
         if self.cancel:
             _try("scancel", *self.cancel)
@@ -109,13 +110,6 @@ def _exclusions(
         return []
     task.own_exclusions = own
     return [f"ExcNodeList={','.join(filter(None, [own, *nodes]))}"]
-
-
-def _specification(job: str, job_ids: list[str]) -> str:
-    """Name a plain job, or some tasks of an array."""
-    if len(job_ids) == 1:
-        return job_ids[0]
-    return f"{job}_[{format_indices(int(job_id.partition('_')[2]) for job_id in job_ids)}]"
 
 
 def _try(*argv: str) -> SlurmCommandError | None:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from mulligan.backends.slurm.commands import sbatch_as_before
 from mulligan.backends.slurm.parsing import format_indices
 from mulligan.backends.slurm.requeue.tasks import Task
-from mulligan.sbatch.arguments import header_of, last_value
 from mulligan.sbatch.submissions import Request, Submission
 from mulligan.sbatch.wrapper import wrapper_in, write_wrapper
 
@@ -21,7 +20,7 @@ def can_resubmit(task: Task, submission: Submission | None) -> bool:
     request = submission and submission.request()
     if not (submission and request and task.has_started and os.path.exists(submission.path("environment"))):
         return False
-    return last_value("export-file", "", request.options, header_of(submission.read("script") or b"")) is None
+    return submission.option("export-file") is None
 
 
 class Resubmission:
@@ -41,7 +40,7 @@ class Resubmission:
         self.wrapper = wrapper_in(self._path)
         self._request = request
         self._environment = _submitted_environment(request, in_job)
-        self._overrides = _overrides(request, header_of(script), indices)
+        self._overrides = _overrides(submission, request, indices)
 
     def submit(self) -> None:
         request = self._request
@@ -59,12 +58,12 @@ def _submitted_environment(request: Request, in_job: Mapping[str, str]) -> dict[
     return {name: value for name, value in values if value is not None and name not in ignored} | token
 
 
-def _overrides(request: Request, header: bytes, indices: Sequence[int]) -> list[str]:
+def _overrides(submission: Submission, request: Request, indices: Sequence[int]) -> list[str]:
     """Return the options that differ from the first call's. What the jobs waited for has been met, as they have run."""
-    is_singleton = "singleton" in (last_value("dep[a-z]*", "d", request.options, header) or "")
+    is_singleton = "singleton" in (submission.option("dep[a-z]*", "d") or "")
     overrides = ["--hold", "--begin=now", f"--dependency={'singleton' if is_singleton else ''}"]
     if indices:
-        array = last_value("arr[a-z]*", "a", request.options, header) or request.variables.get("SBATCH_ARRAY_INX") or ""
+        array = submission.option("arr[a-z]*", "a") or request.variables.get("SBATCH_ARRAY_INX") or ""
         _, percent, throttle = array.partition("%")
         overrides.append(f"--array={format_indices(indices)}{percent}{throttle}")
     return overrides

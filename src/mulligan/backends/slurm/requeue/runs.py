@@ -22,7 +22,6 @@ from mulligan.backends.slurm.schema import parse_signal_option
 from mulligan.backends.slurm.wrapper import WrapperRecord
 from mulligan.model.evidence import Cause, Evidence, Verdict
 from mulligan.model.resources import Resources
-from mulligan.sbatch.arguments import header_of, last_value
 from mulligan.sbatch.submissions import Submission
 
 _ASKED_FOR = "DUE TO JOB REQUEUE"
@@ -48,6 +47,11 @@ class Accounting:
         """Return the rows of a task's present run and of any later ones. Earlier jobs may have had the same id."""
         rows = [row for row in self._rows[task.id] if (row.started or inf) >= task.current.since]
         return rows[task.run - task.current.restarts :]
+
+    def end_of(self, task: Task) -> SlurmReport | None:
+        """Return the row of a task's present run, if that shows the run to be over."""
+        row = next(iter(self.runs_of(task)), None)
+        return row if row and (row.is_final or row.state == "REQUEUED") else None
 
 
 class Run:
@@ -104,7 +108,7 @@ class Run:
     def must_wait(self, accounting: Accounting) -> bool:
         """Return whether to wait for word on why the run ended, since the sources that would know have not spoken."""
         row = next(iter(accounting.runs_of(self.task)), None)
-        has_row = row is not None and (row.is_final or row.state == "REQUEUED")
+        has_row = accounting.end_of(self.task) is not None
         is_known = self.is_latest or has_row or "failed" in self.record or "stopped" in self.record
         if is_known or (self.job is None and "status" in self.record and "signal" not in self.record):
             return False
@@ -118,9 +122,7 @@ class Run:
 
     def report(self, accounting: Accounting) -> SlurmReport | None:
         """Return what Slurm says of this run, if anything."""
-        row = next(iter(accounting.runs_of(self.task)), None)
-        if row and not (row.is_final or row.state == "REQUEUED"):
-            row = None
+        row = accounting.end_of(self.task)
         if self.job is None or not self.is_latest:
             return row
         latest = self.job.report
@@ -171,11 +173,9 @@ class Run:
         return "\n".join(re.findall(rf"(?m)^.*\berror: .*(?:JOB |StepId=){raw_id}\b.*$", log))
 
     def _warning_lead(self) -> int | None:
-        request = self._submission.request() if self._submission and "signal" in self.record else None
-        if not (self._submission and request):
+        if not (self._submission and "signal" in self.record):
             return None
-        header = header_of(self._submission.read("script") or b"")
-        return parse_signal_option(last_value("signal", "", request.options, header)).lead
+        return parse_signal_option(self._submission.option("signal")).lead
 
     def _read_record(self) -> dict[str, str]:
         is_waiting = self.job is not None and self.job.report.restarts <= self.task.run and self.job.is_pending
