@@ -1,7 +1,8 @@
 """Driving a state directory's Slurm jobs while more of them arrive."""
 
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from math import inf
 
@@ -9,19 +10,29 @@ from mulligan.adoption.inbox import Inbox
 from mulligan.adoption.intake import Intake
 from mulligan.backends.slurm.commands import SlurmCommandError
 from mulligan.engine.controller import Mode
+from mulligan.engine.graph import JobNode
 from mulligan.engine.observer import Observer
 from mulligan.engine.open_run import Caller, OpenRun
 from mulligan.ledger.lease import is_driven
 from mulligan.ledger.records import RunRecord
 from mulligan.model.errors import BusyError
-from mulligan.model.states import RunState
+from mulligan.model.states import JobState, RunState
 
 _IDLE_INTERVAL = 0.2
 _OUTAGE_INTERVAL = 5.0
 _HANDOVER_TIME = 2.0  # `mulligan retry` reopens a run a moment before it takes the lease.
 
-# Given a function to call at each tick, this returns the observer for one controller.
-ObserverFactory = Callable[[Callable[[], None]], Observer]
+
+class ServerObserver(Observer):
+    """A ServerObserver takes new jobs in at each tick of a controller. Mix it into an observer that shows progress."""
+
+    def __init__(self, take_in: Callable[[], None], **keywords: object) -> None:
+        super().__init__(**keywords)
+        self._take_in = take_in
+
+    def on_tick(self, counts: Counter[JobState], live: Collection[JobNode]) -> None:
+        super().on_tick(counts, live)
+        self._take_in()
 
 
 class Server:
@@ -34,7 +45,7 @@ class Server:
         self,
         intake: Intake,
         caller: Caller,
-        make_observer: ObserverFactory,
+        make_observer: Callable[[Callable[[], None]], ServerObserver],
         look_for_jobs: Callable[[], None] | None = None,
     ) -> None:
         self._intake = intake

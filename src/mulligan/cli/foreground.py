@@ -29,14 +29,18 @@ class RunOptions(Struct, frozen=True):
     detach: bool = False
 
     def __post_init__(self) -> None:
-        if self.detach and self.once:
-            raise InputError("--detach leaves a controller running, and --once leaves none. Give one of them.")
+        refuse_detach_with_once(self.detach, self.once)
         if self.detach and self.stream:
             raise InputError("A detached command has nowhere to --stream to. Use `mulligan logs --follow` instead.")
 
     @property
     def mode(self) -> Mode:
         return Mode.ONCE if self.once else Mode.UNTIL_DONE
+
+
+def refuse_detach_with_once(detach: bool, once: bool) -> None:
+    if detach and once:
+        raise InputError("--detach leaves a controller running, and --once leaves none. Give one of them.")
 
 
 def drive_jobs(run: OpenRun, options: RunOptions) -> int:

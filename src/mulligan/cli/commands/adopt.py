@@ -5,8 +5,6 @@ With the hidden `--lock-fd`, it is the detached controller that `mulligan sbatch
 
 import os
 import signal
-from collections import Counter
-from collections.abc import Callable, Collection
 from functools import partial
 from math import inf
 from typing import NoReturn
@@ -17,19 +15,17 @@ from mulligan import detached
 from mulligan.adoption.inbox import expire_submissions
 from mulligan.adoption.intake import Intake
 from mulligan.adoption.selection import Selection
-from mulligan.adoption.serving import Server
+from mulligan.adoption.serving import Server, ServerObserver
 from mulligan.backends.slurm.commands import SlurmCommandError
 from mulligan.cli import options, terminal
-from mulligan.cli.foreground import COMMAND_LINE, exit_status_of
+from mulligan.cli.foreground import COMMAND_LINE, exit_status_of, refuse_detach_with_once
 from mulligan.cli.hints import Hints
 from mulligan.cli.sbatch import main as submit
 from mulligan.cli.views import summary
 from mulligan.cli.views.progress import LineProgress, MessagesOnly
-from mulligan.engine.graph import JobNode
 from mulligan.engine.open_run import RunInterrupted
 from mulligan.ledger.directory import STATE_DIRECTORY
 from mulligan.model.errors import InputError
-from mulligan.model.states import JobState
 from mulligan.model.text import plural
 from mulligan.sbatch import controller_lock
 from mulligan.sbatch.options import RUN_NAME, read_options
@@ -77,8 +73,7 @@ def adopt(
     me = me or pattern is not None
     if me == bool(job_ids):
         raise InputError("Give the ids of the jobs to adopt, or else --me for all of yours from this directory.")
-    if detach and once:
-        raise InputError("--detach leaves a controller running, and --once leaves none. Give one of them.")
+    refuse_detach_with_once(detach, once)
     own_options = read_options(os.environ) | ({} if retries is None else {"retries": str(retries)})
     with Intake(state_directory) as intake:
         selection = Selection(intake, own_options, terminal.say)
@@ -95,7 +90,7 @@ def adopt(
         if detach:
             _detach(intake, me, pattern, retries, quiet)
             return
-        server = Server(intake, COMMAND_LINE, _QuietTicks if quiet else _Ticks, look_for_jobs)
+        server = Server(intake, COMMAND_LINE, _QuietProgress if quiet else _make_progress, look_for_jobs)
         if once:
             server.do_what_is_due()
         else:
@@ -113,26 +108,15 @@ def sbatch(words: tuple[str, ...]) -> None:
     raise SystemExit(submit(words))
 
 
-class _Ticks(LineProgress):
-    """An observer that prints progress, and looks for more jobs as time passes."""
-
-    def __init__(self, take_in: Callable[[], None]) -> None:
-        super().__init__(RUN_NAME, job_count=0)
-        self._take_in = take_in
-
-    def on_tick(self, counts: Counter[JobState], live: Collection[JobNode]) -> None:
-        super().on_tick(counts, live)
-        self._take_in()
+class _Progress(ServerObserver, LineProgress):
+    """A _Progress prints a line when an attempt ends."""
 
 
-class _QuietTicks(MessagesOnly):
-    """An observer that prints only what has gone wrong outside the jobs, and looks for more jobs as time passes."""
+class _QuietProgress(ServerObserver, MessagesOnly):
+    """A _QuietProgress prints only what has gone wrong outside the jobs."""
 
-    def __init__(self, take_in: Callable[[], None]) -> None:
-        self._take_in = take_in
 
-    def on_tick(self, counts: Counter[JobState], live: Collection[JobNode]) -> None:
-        self._take_in()
+_make_progress = partial(_Progress, run_name=RUN_NAME, job_count=0)
 
 
 def _serve_submissions(state_directory: str, lock_fd: int) -> None:
@@ -140,7 +124,7 @@ def _serve_submissions(state_directory: str, lock_fd: int) -> None:
     os.set_inheritable(lock_fd, False)
     expire_submissions(state_directory)
     with Intake(state_directory) as intake:
-        server = Server(intake, COMMAND_LINE, _Ticks)
+        server = Server(intake, COMMAND_LINE, _make_progress)
         lock: int | None = lock_fd
         while lock is not None:
             server.serve(_LINGER)
