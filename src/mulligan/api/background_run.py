@@ -19,7 +19,7 @@ from functools import partial
 from itertools import count
 from math import inf
 from queue import SimpleQueue
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self
 
 from msgspec.structs import replace
 
@@ -35,8 +35,6 @@ from mulligan.ledger.directory import choose_state_directory
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import JobSpec, PlanSource
 from mulligan.spec.nodes import as_written
-
-T = TypeVar("T")
 
 Settings = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -98,23 +96,6 @@ class BackgroundRun:
             self.detach()
         else:
             self.close()
-
-    @overload
-    def submit(
-        self, name: str, keys: Mapping[str, Any], group: str | None = None, *, again: Again = False
-    ) -> JobFuture[JobOutcome]: ...
-
-    @overload
-    def submit(
-        self,
-        name: str,
-        keys: Mapping[str, Any],
-        group: str | None = None,
-        *,
-        again: Again = False,
-        conclude: Callable[[JobOutcome], T],
-        prevent_start: Callable[[], bool] | None = None,
-    ) -> JobFuture[T]: ...
 
     def submit(
         self,

@@ -22,5 +22,6 @@ def read_shared_disk_settings(settings: Settings, files: str) -> dict[str, Any]:
             problem = f"the pool {quoted(pool.name)} is on {pool.backend}, which cannot see {files}"
             raise InputError(f"{problem}. Use local or slurm.", source.file)
     backend = "slurm" if shutil.which("sbatch") else "local"
-    keys = {key: node.plain() for key, node in read_source(source, []).keys.items()}
+    # The tool names the run itself.
+    keys = {key: node.plain() for key, node in read_source(source, []).keys.items() if key != "name"}
     return {"pools": {backend: {"backend": backend}}} | keys

@@ -1,19 +1,15 @@
 """Reading the settings file, and turning the resources of Snakemake's own Slurm plugin into the keys of a job."""
 
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mulligan.backends.registry import shares_a_disk
-from mulligan.engine.plans import plan_from
+from mulligan.integrations.settings import read_shared_disk_settings
 from mulligan.model.errors import InputError
-from mulligan.model.jobs import PlanSource
 from mulligan.model.resources import MINUTE
 from mulligan.model.text import quoted
 from mulligan.spec import sbatch
-from mulligan.spec.jobs_file import read_source
 
 _DEFAULT_FILE = "mulligan.yaml"
 _MIN_MEMORY_MB = 256  # Snakemake itself runs in each attempt, beside the rule.
@@ -30,21 +26,12 @@ _SLURM_KEYS = {
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:
-    """Return the top-level keys of the settings. Without pools, jobs go to Slurm wherever there is an sbatch.
+    """Return the top-level keys of the settings file, or the defaults if there is none.
 
     The run gets these and not the file, so that it is the same run after the file was moved, added or removed.
     """
     file = str(path or _DEFAULT_FILE)
-    settings = {}
-    if path or os.path.exists(file):
-        source = PlanSource(os.getcwd(), file=file, accepts_jobs=True)
-        for pool in plan_from(source).pools.values():  # This reports any mistake with its line.
-            if not shares_a_disk(pool.backend):
-                problem = f"the pool {quoted(pool.name)} is on {pool.backend}, which cannot see the workflow's files"
-                raise InputError(f"{file}: {problem}. Use local or slurm.")
-        settings = {key: node.plain() for key, node in read_source(source, []).keys.items()}
-    backend = "slurm" if shutil.which("sbatch") else "local"
-    return {"pools": {backend: {"backend": backend}}} | settings
+    return read_shared_disk_settings(file if path or os.path.exists(file) else {}, "the workflow's files")
 
 
 def size_of(resources: Mapping[str, Any], threads: int) -> tuple[int | None, int | None]:

@@ -35,7 +35,8 @@ def in_slurms_terms(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Return the parameters by SlurmExecutor's names. As in AutoExecutor, a `slurm_` one wins over a shared one."""
     names: Mapping[str, Any] = SlurmExecutor._equivalence_dict()
     result = {}
-    for given in {name: parameters[name] for name in parameters.keys() - {"settings", "slurm"}}, parameters["slurm"]:
+    shared = {name: value for name, value in parameters.items() if name not in ("settings", "slurm")}
+    for given in shared, parameters.get("slurm", {}):
         for name, value in sorted(given.items(), key=lambda item: item[0] not in names):
             result[names.get(name, name)] = f"{round(value * 1024)}M" if name == "mem_gb" else value
     return result

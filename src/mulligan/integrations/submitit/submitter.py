@@ -40,7 +40,7 @@ class Submitter:
 
     def submit(self, calls: Sequence[DelayedSubmission], given: Mapping[str, Any]) -> list[Job[Any]]:
         """Submit calls together, so that Slurm gets them as an array."""
-        slurm = parameters.in_slurms_terms({"slurm": {}, **given})
+        slurm = parameters.in_slurms_terms(given)
         with self._lock:
             run = self._run_for(given.get("settings"), slurm.get("array_parallelism"))
         dependencies = self._pop_dependencies(slurm)
@@ -57,7 +57,8 @@ class Submitter:
                 label = name_of(call.function)
                 self._names[job_id] = f"{label}/{job_id}"
                 own = {"env": keys["env"] | _id_variables(job_id)}
-                own |= parameters.warning_keys(slurm) if is_checkpointable(call.function) else {}
+                if is_checkpointable(call.function):
+                    own |= parameters.warning_keys(slurm)
                 jobs.submit(run, self._folder, job_id, self._names[job_id], keys | own, run.open_group(label))
         run.flush()  # As after sbatch, the jobs now outlive this program.
         tasks = range(parameters.count_tasks(slurm))

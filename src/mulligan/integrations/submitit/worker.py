@@ -16,10 +16,11 @@ from submitit.core.job_environment import JobEnvironment
 from submitit.core.utils import DelayedSubmission, JobPaths, UncompletedJobError, temporary_save_path
 from submitit.slurm.slurm import SlurmJobEnvironment
 
+from mulligan.model.exit_statuses import SIGNAL_EXIT_BASE
+
 NOT_RESUMED = "Job not requeued because: checkpoint function returned None."
 
 _RANKS = ("num_tasks", "num_nodes", "node", "global_rank", "local_rank")
-_SIGNAL_EXIT_BASE = 128
 _COPY_TIMEOUT = 2.0  # A process that the function left may hold its output open.
 
 
@@ -42,12 +43,12 @@ class MulliganJobEnvironment(SlurmJobEnvironment):
 
         def save_and_exit(number: int, _frame: FrameType | None) -> None:
             if os.getpid() != pid:  # A forked worker has inherited the handler.
-                os._exit(_SIGNAL_EXIT_BASE + number)
+                os._exit(SIGNAL_EXIT_BASE + number)
             for each in signals:
                 signal.signal(each, signal.SIG_IGN)
             if self.global_rank == 0:  # The others wait to be ended with it, since it may need them to save.
                 _save_checkpoint(paths, submission, has_timed_out=number != signal.SIGTERM)
-                raise SystemExit(_SIGNAL_EXIT_BASE + number)
+                raise SystemExit(SIGNAL_EXIT_BASE + number)
 
         if is_checkpointable(submission.function):
             for number in signals:
