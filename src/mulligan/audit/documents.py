@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from mulligan.audit.auditor import Audit, Workload
-from mulligan.audit.totals import OUTCOMES, FailureKind, Hours, Totals, by_cost, cpu_share, memory_share, time_share
+from mulligan.audit.totals import OUTCOMES, FailureKind, Hours, Totals, cpu_share, memory_share, time_share
 from mulligan.ledger.documents import timestamp
 
 _DIGITS = 6
@@ -59,7 +59,6 @@ def attempt_documents(audit: Audit) -> Iterator[dict[str, Any]]:
 
 
 def _totals(totals: Totals) -> dict[str, Any]:
-    causes = sorted(totals.lost, key=lambda cause: by_cost(totals.lost[cause]))
     return {
         "jobs": totals.outcomes.total(),
         "attempts": totals.reserved.attempts,
@@ -67,7 +66,7 @@ def _totals(totals: Totals) -> dict[str, Any]:
         "states": dict(totals.states),
         "reserved": _hours(totals.reserved),
         "lost": _hours(totals.all_lost),
-        "causes": [{"cause": cause, **_hours(totals.lost[cause])} for cause in causes],
+        "causes": [{"cause": cause, **_hours(hours)} for cause, hours in totals.lost_by_cost],
         "curable": {**_hours(totals.curable), "cured": totals.cured},
         "repeated": _hours(totals.repeated),
         "idle": {"cpu_hours": _rounded(totals.cpu.idle), "memory_gib_hours": _rounded(totals.memory.idle)},

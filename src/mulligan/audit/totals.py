@@ -92,6 +92,11 @@ class Totals(Struct):
     def all_lost(self) -> Hours:
         return sum(self.lost.values(), Hours())
 
+    @property
+    def lost_by_cost(self) -> list[tuple[Cause, Hours]]:
+        """What each cause lost, starting with the costliest."""
+        return sorted(self.lost.items(), key=lambda item: by_cost(item[1]))
+
     def add(self, other: Self) -> None:
         self.outcomes += other.outcomes
         self.states += other.states

@@ -38,8 +38,13 @@ def claim_never_started(path: str) -> bool:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         os.symlink(NEVER_STARTED, path)
     except FileExistsError:
-        return os.path.islink(path) and os.readlink(path) == NEVER_STARTED
+        return is_never_started(path)
     return True
+
+
+def is_never_started(path: str) -> bool:
+    """Return whether the claim at this path is a controller's, so that its attempt can never start."""
+    return os.path.islink(path) and os.readlink(path) == NEVER_STARTED
 
 
 def stdout_path_for(log: str) -> str:

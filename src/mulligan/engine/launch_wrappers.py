@@ -5,7 +5,7 @@ one that has its own way to run images or stage files gets the launch unchanged.
 """
 
 import os
-from shlex import join, quote
+from shlex import join
 
 from msgspec.structs import replace
 
@@ -151,7 +151,7 @@ def _container_outputs(launch: Launch) -> list[str]:
 
 def _container_wrapper(launch: Launch, engine: ContainerEngine) -> str:
     """Return the shell code that keeps the container alive until the command's writers have finished."""
-    from mulligan.backends.wrappers import MARK, shell_source
+    from mulligan.backends.wrappers import MARK, assignments, shell_source
 
     handle = launch.handle
     settings = {
@@ -164,7 +164,7 @@ def _container_wrapper(launch: Launch, engine: ContainerEngine) -> str:
     return "\n".join(
         [
             shell_source("mulligan.backends", "leftovers.sh"),
-            *(f"mulligan_{name}={quote(value)}" for name, value in settings.items()),
+            assignments(settings),
             f'mulligan_finish() {{ mulligan_finish_writers "$1" {join(_container_outputs(launch))}; }}',
             shell_source("mulligan.containers", "wrapper.sh"),
         ]

@@ -14,7 +14,6 @@ class InputError(MulliganError):
 
     def __init__(self, message: str, where: str | None = None) -> None:
         super().__init__(f"{where}: {message}" if where else message)
-        self.where = where
 
 
 class StateError(MulliganError):

@@ -22,7 +22,7 @@ from mulligan.backends import wrappers
 from mulligan.backends.base import Launch, UnsupportedJobError
 from mulligan.backends.databricks.machines import market_attributes
 from mulligan.backends.databricks.schema import SECRET_REFERENCE, TASKS, DatabricksJobSettings, Json, pool_settings
-from mulligan.backends.remote.portable import PortableLaunch, checkpoint_error, to_portable
+from mulligan.backends.remote.portable import PortableLaunch, checkpoint_error, to_portable, without_none
 from mulligan.model.commands import ATTEMPT_FIELDS, fill, placeholders
 from mulligan.model.resources import MIB, format_size
 
@@ -72,7 +72,7 @@ class RunDraft(Struct, frozen=True):
             task = task | {"spark_python_task": call | {"source": "WORKSPACE"}}
         title = f"{launch.run} {launch.job} #{launch.attempt}".lstrip()
         pool = pool_settings(launch.handle.pool)
-        optional = _without_none(
+        optional = without_none(
             run_as=pool.run_as,
             access_control_list=pool.access_control_list,
             git_source=None if self.runner else _job_settings(launch).git_source,
@@ -194,7 +194,7 @@ def _run_request(key: str, title: str, task: Json) -> Json:
 
 def _task(launch: Launch, cluster_env: Mapping[str, str]) -> Json:
     """Return a run's one task, without what it runs."""
-    return _without_none(
+    return without_none(
         task_key="main",
         new_cluster=_cluster(launch, cluster_env),
         timeout_seconds=ceil(launch.handle.resources.time or 0),
@@ -292,7 +292,3 @@ def _runner_program() -> str:
 
 def _job_settings(launch: Launch) -> DatabricksJobSettings:
     return msgspec.convert(launch.settings, DatabricksJobSettings)
-
-
-def _without_none(**fields: object) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}

@@ -15,7 +15,7 @@ from mulligan.backends import wrappers
 from mulligan.backends.base import Launch, UnsupportedJobError
 from mulligan.backends.google_batch.machines import HYPERDISK, has_gpus, imposed_size, required_disk_type
 from mulligan.backends.google_batch.schema import DATA_DISK, BatchSettings, region_of_zone, settings_for, staging_root
-from mulligan.backends.remote.portable import PortableLaunch, to_portable
+from mulligan.backends.remote.portable import PortableLaunch, to_portable, without_none
 from mulligan.model.commands import fill
 from mulligan.model.resources import DAY, GIB, KIB, MIB, Resources, format_size
 from mulligan.model.transfers import (
@@ -110,7 +110,7 @@ def _label_value(text: str) -> str:
 
 
 def _task_spec(launch: Launch, size: Resources, settings: BatchSettings) -> Json:
-    return _without_none(
+    return without_none(
         runnables=_runnables(launch, size, settings),
         computeResource={"cpuMilli": ceil(1000 * (size.cpus or 0)), "memoryMib": ceil((size.memory or 0) / MIB)},
         maxRetryCount=0,
@@ -147,17 +147,17 @@ def _container(image: str, shell_arguments: list[str], root: str | None, options
     """Return a runnable that runs `sh -c` in an image, with the data disk at `root`."""
     volumes = [f"{DATA_DISK}:{root}"] if root else None
     commands = ["-c", *shell_arguments]
-    fields = _without_none(imageUri=image, entrypoint="/bin/sh", commands=commands, volumes=volumes, options=options)
+    fields = without_none(imageUri=image, entrypoint="/bin/sh", commands=commands, volumes=volumes, options=options)
     return {"container": fields}
 
 
 def _allocation_policy(launch: Launch, size: Resources, settings: BatchSettings) -> Json:
     locations = [f"zones/{zone}" for zone in settings.zones] or [f"regions/{settings.location}"]
     policy = _instance_policy(launch, size, settings)
-    return _without_none(
+    return without_none(
         location={"allowedLocations": locations},
-        instances=[_without_none(policy=policy, installGpuDrivers=has_gpus(settings) or None)],
-        serviceAccount=_without_none(email=settings.service_account) or None,
+        instances=[without_none(policy=policy, installGpuDrivers=has_gpus(settings) or None)],
+        serviceAccount=without_none(email=settings.service_account) or None,
         network=_network_policy(settings),
     )
 
@@ -168,13 +168,13 @@ def _instance_policy(launch: Launch, size: Resources, settings: BatchSettings) -
     boot_image = settings.boot_image or ("batch-debian" if has_gpus(settings) else None)
     required_type = required_disk_type(settings)
     boot_type = required_type if required_type == HYPERDISK else None
-    data_disk = _without_none(type=settings.disk_type or required_type, sizeGb=_gigabytes(size.disk))
-    return _without_none(
+    data_disk = without_none(type=settings.disk_type or required_type, sizeGb=_gigabytes(size.disk))
+    return without_none(
         provisioningModel="SPOT" if launch.handle.pool.spot else "STANDARD",
         machineType=settings.machine_type,
         minCpuPlatform=settings.cpu_platform,
         accelerators=[{"type": settings.gpu_type, "count": size.gpus or 1}] if settings.gpu_type else None,
-        bootDisk=_without_none(image=boot_image, type=boot_type, sizeGb=_gigabytes(settings.boot_disk)) or None,
+        bootDisk=without_none(image=boot_image, type=boot_type, sizeGb=_gigabytes(settings.boot_disk)) or None,
         disks=[{"deviceName": _DEVICE, "newDisk": data_disk}] if size.disk else None,
     )
 
@@ -197,10 +197,6 @@ def _network_policy(settings: BatchSettings) -> Json | None:
 
 def _gigabytes(size: int | None) -> int | None:
     return size and ceil(size / GIB)
-
-
-def _without_none(**fields: object) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _fetch_script(staging: Staging, root: str) -> str:

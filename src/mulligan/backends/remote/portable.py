@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from typing import Any
 
 from msgspec import Struct
 
@@ -65,3 +66,8 @@ def _read_script(path: str, max_bytes: int, advice: str) -> bytes:
     if len(content) > max_bytes:
         raise UnsupportedJobError(f"{os.path.basename(path)} is too large", advice)
     return content
+
+
+def without_none(**fields: object) -> dict[str, Any]:
+    """Return the fields of a request that have a value."""
+    return {name: value for name, value in fields.items() if value is not None}

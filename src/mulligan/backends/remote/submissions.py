@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from mulligan.backends.base import BackendContext, Handle
-from mulligan.backends.files import NEVER_STARTED, claim_never_started, make_directory
+from mulligan.backends.files import claim_never_started, is_never_started, make_directory
 from mulligan.model.errors import StateError
 from mulligan.model.evidence import Verdict
 
@@ -93,9 +93,7 @@ class SubmissionStore(Generic[RecordT]):
 
     def discard(self, key: str) -> None:
         """Remove the files of an attempt whose end is in the ledger. A claim stays, to stop a late submit."""
-        path = self.path(key)
-        is_claim = os.path.islink(path) and os.readlink(path) == NEVER_STARTED
-        if self._is_read_only or is_claim:
+        if self._is_read_only or is_never_started(self.path(key)):
             return
         for suffix in *self._side_suffixes, self._suffix:
             with suppress(FileNotFoundError):

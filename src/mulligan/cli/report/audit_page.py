@@ -7,7 +7,7 @@ from string import Template
 from mulligan import __version__
 from mulligan.audit.auditor import Audit, Workload
 from mulligan.audit.sizes import Suggestion
-from mulligan.audit.totals import FailureKind, Totals, by_cost
+from mulligan.audit.totals import FailureKind, Totals
 from mulligan.cli import terminal
 from mulligan.cli.report.page import content_hash, join_assets, read_asset
 from mulligan.cli.views import audit as words
@@ -72,7 +72,7 @@ def _figures(totals: Totals) -> _Markup:
 def _causes(totals: Totals) -> _Markup:
     """Return the table of what each cause lost."""
     rows = [_row("th", "Cause", words.HOURS_HEADINGS)]
-    for cause, hours in sorted(totals.lost.items(), key=lambda item: by_cost(item[1])):
+    for cause, hours in totals.lost_by_cost:
         rows.append(_row("td", _cause_label(cause), words.hours_cells(hours)))
     rows.append(_row("td.sum", "All lost", words.hours_cells(totals.all_lost)))
     rows.append(_row("td.quiet", "All reserved", words.hours_cells(totals.reserved)))

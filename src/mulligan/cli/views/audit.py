@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mulligan.audit.auditor import Audit, Workload
 from mulligan.audit.sizes import Suggestion
-from mulligan.audit.totals import OUTCOMES, FailureKind, Hours, Totals, by_cost, cpu_share, memory_share, time_share
+from mulligan.audit.totals import OUTCOMES, FailureKind, Hours, Totals, cpu_share, memory_share, time_share
 from mulligan.cli import terminal
 from mulligan.model.resources import format_duration
 from mulligan.model.text import clipped, plural, printable
@@ -185,7 +185,7 @@ def workload_cells(workload: Workload) -> list[str]:
 
 def _hours_table(totals: Totals) -> Iterator[str]:
     rows = [["", *HOURS_HEADINGS], ["Reserved", *hours_cells(totals.reserved)], ["Lost", *hours_cells(totals.all_lost)]]
-    for cause, hours in sorted(totals.lost.items(), key=lambda item: by_cost(item[1])):
+    for cause, hours in totals.lost_by_cost:
         rows.append([f"  {cause}", *hours_cells(hours)])
     rows.append(["Idle in successes", "", format_hours(totals.cpu.idle), "-", format_hours(totals.memory.idle)])
     if not totals.reserved.gpu:
