@@ -19,7 +19,7 @@ _MAX_NAME_LENGTH = 100
 
 
 class FoundJob(Struct, frozen=True):
-    """A job, or a task of an array, that is to be added to a run."""
+    """A FoundJob is a job, or a task of an array, that is to be added to a run."""
 
     job: SubmittedJob
     slurm_name: str

@@ -90,7 +90,7 @@ class Selection:
                 is_wanted = fnmatchcase(first.report.name, pattern)
             else:
                 is_wanted = is_within(os.path.realpath(first.workdir), directory)
-            is_over = all(task.report.state == "CANCELLED" and not task.was_killed for task in tasks)
+            is_over = all(task.was_cancelled_by_hand for task in tasks)
             if is_new and is_wanted and not (is_over or self._intake.is_known(FoundJob.in_queue(first, {}).job)):
                 found += self._describe_or_leave(job, tasks)
         self._intake.add(found)

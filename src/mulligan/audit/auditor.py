@@ -29,7 +29,7 @@ _MIN_NODE_FAILURES = 3
 
 
 class Workload(Struct):
-    """One user's jobs of one kind, and what the audit says of them."""
+    """A Workload is one user's jobs of one kind, with what the audit says of them."""
 
     name: str
     user: str
@@ -40,7 +40,7 @@ class Workload(Struct):
 
 
 class Coverage(Struct):
-    """How much of what could have been read was read."""
+    """A Coverage says how many of the steps and logs the audit has read."""
 
     ended: int  # The attempts that ran and have ended...
     measured: int  # ...and those of them whose steps were read.
@@ -51,7 +51,7 @@ class Coverage(Struct):
 
 
 class Audit(Struct):
-    """What a period of Slurm's history shows."""
+    """An Audit holds what a period of Slurm's history shows."""
 
     since: int
     until: int

@@ -36,7 +36,7 @@ _MAX_OWN_VALUES = 8
 
 
 class Finding(Struct, frozen=True, gc=False):
-    """Why one attempt failed. Its text has its secrets masked."""
+    """A Finding says why one attempt failed. Its text has its secrets masked."""
 
     cause: Cause
     evidence: str

@@ -26,7 +26,7 @@ Findings = Mapping[PastAttempt, Finding]
 
 
 class Hours(Struct, frozen=True):
-    """The resources that some attempts held, multiplied by the hours for which they held them."""
+    """Hours holds the resources that some attempts held, multiplied by the hours for which they held them."""
 
     attempts: int = 0
     cpu: float = 0
@@ -48,7 +48,7 @@ class Hours(Struct, frozen=True):
 
 
 class Efficiency(Struct, frozen=True):
-    """How many hours of one resource were used, of those that were reserved."""
+    """An Efficiency says how many hours of one resource were used, of those that were reserved."""
 
     used: float = 0
     reserved: float = 0
@@ -66,7 +66,7 @@ class Efficiency(Struct, frozen=True):
 
 
 class FailureKind(Struct):
-    """Attempts of one workload that failed alike. The finding is that of the latest."""
+    """A FailureKind holds the attempts of one workload that failed alike. The finding is that of the latest."""
 
     finding: Finding
     attempts: list[PastAttempt]
@@ -75,7 +75,7 @@ class FailureKind(Struct):
 
 
 class Totals(Struct):
-    """The sums for a workload, or for a whole history."""
+    """Totals holds the sums for a workload, or for a whole history."""
 
     outcomes: Counter[str] = field(default_factory=Counter)  # Of jobs, by how their last attempt ended.
     states: Counter[str] = field(default_factory=Counter)  # Of attempts, as sacct has them.
@@ -112,7 +112,7 @@ class Totals(Struct):
 
 
 def add_up(all_series: Sequence[Series], findings: Findings, min_sampled_seconds: float) -> Totals:
-    """Return the sums for one workload. A shorter attempt than `min_sampled_seconds` has no peak worth the name."""
+    """Return the sums for one workload. A shorter attempt than `min_sampled_seconds` has no reliable peak."""
     attempts = [attempt for series in all_series for attempt in series]
     totals = Totals(outcomes=_count_outcomes(attempts), reserved=Hours.of(attempts))
     totals.states.update(attempt.state for attempt in attempts)
@@ -124,7 +124,8 @@ def add_up(all_series: Sequence[Series], findings: Findings, min_sampled_seconds
                 by_cause[findings[attempt].cause].append(attempt)
                 if _is_curable(attempt, findings[attempt], series):
                     curable.append(attempt)
-                    totals.cured += 1 if series[-1].succeeded else 0
+                    if series[-1].succeeded:
+                        totals.cured += 1
     totals.lost = {cause: Hours.of(failed) for cause, failed in by_cause.items()}
     totals.curable = Hours.of(curable)
     totals.repeated = Hours.of(_repeats(all_series, findings))

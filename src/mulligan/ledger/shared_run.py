@@ -42,7 +42,7 @@ _FIELDS: dict[type, tuple[str, str]] = {
 
 
 class Header(Struct):
-    """The first line of a run's file, which is all that a reader needs in order to choose a run."""
+    """A Header is the first line of a run's file, which is all that a reader needs in order to choose a run."""
 
     format: int  # That of the ledger.
     written: float
@@ -50,7 +50,7 @@ class Header(Struct):
 
 
 class Body(Struct):
-    """The second line of a run's file."""
+    """A Body is the second line of a run's file."""
 
     jobs: list[JobRecord]
     attempts: list[AttemptRecord]

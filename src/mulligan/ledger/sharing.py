@@ -78,7 +78,7 @@ def publish(store: RunStore) -> None:
     """Write a run's file, if its state directory is shared."""
     if group_of(store.state_directory) is None:
         return
-    # The ledger's write lock keeps an older picture from replacing a newer, or from appearing after a withdrawal.
+    # The ledger's write lock keeps an older copy from replacing a newer, or from appearing after a withdrawal.
     with store.transaction():
         group = group_of(store.state_directory)
         if group is not None:
@@ -87,7 +87,7 @@ def publish(store: RunStore) -> None:
 
 
 def publish_if_possible(store: RunStore) -> None:
-    """Publish a run, but never let a failure stop it. Readers see how old their picture is."""
+    """Publish a run, but never let a failure stop it. Readers see how old the file is."""
     with suppress(OSError, StateError):
         publish(store)
 

@@ -3,7 +3,7 @@
 All are under `sbatch/` in the state directory, which only its owner can enter.
 
 controller.lock    held for as long as a controller watches the inbox
-bell               a wrapper appends to it when it has news, so that the controller need not list directories
+news               a wrapper appends to it when a job has failed, so that the controller need not list directories
 inbox/TOKEN        a submission whose jobs are in no run yet. It is empty until sbatch has returned
 TOKEN/             one submission. All but `status` is deleted when its jobs have succeeded or been cancelled
   request.json     the command line, and the names of the variables
@@ -33,7 +33,7 @@ _TOKEN_BYTES = 6
 
 
 class Request(NamedTuple):
-    """What `mulligan sbatch` was asked, which is enough to ask sbatch for the same again."""
+    """A Request is what `mulligan sbatch` was asked, which is enough to ask sbatch for the same again."""
 
     options: list[str]
     name: str  # The script's file name, which is the job's name by default.
@@ -184,8 +184,8 @@ def inbox_of(state_directory: str) -> str:
     return os.path.join(home_of(state_directory), "inbox")
 
 
-def bell_of(state_directory: str) -> str:
-    return os.path.join(home_of(state_directory), "bell")
+def news_file_of(state_directory: str) -> str:
+    return os.path.join(home_of(state_directory), "news")
 
 
 def new_submissions(state_directory: str) -> list[Submission]:

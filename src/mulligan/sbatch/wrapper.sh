@@ -18,7 +18,7 @@ _mulligan_file=$_mulligan_directory/$_mulligan_id.$_mulligan_restarts
 _mulligan_record() (umask 077 && printf '%s\n' "$@" >>"$_mulligan_file") 2>/dev/null
 
 # Tell the controller that there is news.
-_mulligan_ring() (umask 077 && printf . >>"${_mulligan_directory%/*}/bell") 2>/dev/null
+_mulligan_notify() (umask 077 && printf . >>"${_mulligan_directory%/*}/news") 2>/dev/null
 
 # Print the time, with a point for its decimals whatever the locale.
 _mulligan_now() {
@@ -42,7 +42,7 @@ _mulligan_ask_slurm() {
 
 # Put the job back in the queue, held. Slurm then ends this run.
 _mulligan_hold() {
-    _mulligan_record holding && _mulligan_control requeuehold "$_mulligan_id" && _mulligan_ring
+    _mulligan_record holding && _mulligan_control requeuehold "$_mulligan_id" && _mulligan_notify
 }
 
 # Keep the job's variables, in case Slurm has forgotten the job when somebody retries it.
@@ -213,7 +213,7 @@ _mulligan_shown=$(_mulligan_control show job "$_mulligan_id")
 if [[ $(_mulligan_ask_slurm Requeue) == 0 ]]; then
     _mulligan_record "${_mulligan_facts[@]}"
 elif _mulligan_record "${_mulligan_facts[@]}" failed; then
-    _mulligan_ring
+    _mulligan_notify
     _mulligan_is_over || _mulligan_was_cancelled || _mulligan_hold
 fi
 exit "$_mulligan_status"

@@ -21,7 +21,7 @@ class LostAnswerError(MulliganError):
 
 
 class RemoteTraceback(Exception):  # noqa: N818
-    """The text of an exception's traceback on the node. It is shown as that exception's cause."""
+    """A RemoteTraceback is the text of an exception's traceback on the node. It is shown as that exception's cause."""
 
 
 class _AnswerUnpickler(pickle.Unpickler):

@@ -152,15 +152,15 @@ class Calls:
         self._store.record_environment(f"{label}.{current}", digests)
         return current
 
-    def _note(self, outcome: JobOutcome, is_call: bool) -> None:
-        """Take in what a job's outcome means for later ones."""
+    def _record_result_time(self, outcome: JobOutcome, is_call: bool) -> None:
+        """Remember when the newest result was made, since a command that is older than it must run again."""
         attempt = outcome.last_attempt
         # Commands that an earlier program ran side by side must not outdate one another as they are found.
         if attempt and outcome.succeeded and (is_call or attempt.created >= self._opened_at):
             self._newest_result = max(self._newest_result, attempt.created)
 
     def _conclude_call(self, call_id: str, classes: Sequence[type], outcome: JobOutcome) -> Any:
-        self._note(outcome, is_call=True)
+        self._record_result_time(outcome, is_call=True)
         self._store.forget_start(call_id)
         is_inherited = outcome.last_attempt and outcome.last_attempt.created < self._opened_at
         try:
@@ -178,7 +178,7 @@ class Calls:
                 self._store.discard(call_id)
 
     def _conclude_command(self, command: str | Sequence[str], outcome: JobOutcome) -> JobResult:
-        self._note(outcome, is_call=False)
+        self._record_result_time(outcome, is_call=False)
         return answers.result_of_command(outcome, command)
 
     def _clean_up(self, _: object) -> None:

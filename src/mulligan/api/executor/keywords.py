@@ -17,7 +17,7 @@ _Hook: TypeAlias = str | Sequence[str] | Mapping[str, Any]
 
 
 class _JobKeys(TypedDict, total=False):
-    """The keys that a function and a command can both have."""
+    """These are the keys that a function and a command can both have."""
 
     resources: Mapping[str, Any]
     pool: str
@@ -41,14 +41,14 @@ class _JobKeys(TypedDict, total=False):
 
 
 class CommandKeys(_JobKeys, total=False):
-    """The keywords of `submit_command`."""
+    """These are the keywords of `submit_command`."""
 
     outputs: _Paths | Mapping[str, _Path]
     keep_outputs: bool
 
 
 class ExecutorKeys(_JobKeys, total=False):
-    """The keywords of an Executor. Those that are a job's keys apply to every call."""
+    """These are the keywords of an Executor. Those that are a job's keys apply to every call."""
 
     pools: PoolsByName
     notify: _Hook

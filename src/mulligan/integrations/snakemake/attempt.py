@@ -51,7 +51,7 @@ def run(request: requests.Request) -> int:
 
 
 class _Errors(logging.Filter):
-    """A filter that keeps Snakemake's error messages, and lets everything through."""
+    """An _Errors is a filter that keeps Snakemake's error messages, and lets everything through."""
 
     def __init__(self) -> None:
         super().__init__()

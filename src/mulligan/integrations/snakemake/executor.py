@@ -285,7 +285,7 @@ class MulliganExecutor(RealExecutor):  # type: ignore[misc]
 
 
 class _Relay(logging.Handler):
-    """A handler that puts mulligan's warnings, such as those of retries, in Snakemake's output and log."""
+    """A _Relay puts mulligan's warnings, such as those of retries, in Snakemake's output and log."""
 
     def __init__(self, logger: Any) -> None:
         super().__init__(logging.WARNING)

@@ -34,15 +34,15 @@ from mulligan.model.pools import BackendCapabilities, Pool
 from mulligan.model.resources import NO_RESOURCES, Resources
 from mulligan.model.states import LIVE, JobState
 from mulligan.sbatch.options import FALLBACK_POOL
-from mulligan.sbatch.submissions import bell_of
+from mulligan.sbatch.submissions import news_file_of
 
-_BELL_INTERVAL = 0.25
+_NEWS_INTERVAL = 0.25
 _MIN_POLL_GAP = 0.25
 _MAX_FOLLOW_UP_TIME = 15.0  # A job can be completing for hours.
 
 
 class RequeueBackend(JobKeeper):
-    """Follows jobs that are already in Slurm's queue, and requeues them. Slurm's commands run on a worker thread."""
+    """A RequeueBackend follows jobs that are already in Slurm's queue, and requeues them, on a worker thread."""
 
     capabilities: ClassVar[BackendCapabilities] = CAPABILITIES
 
@@ -58,7 +58,7 @@ class RequeueBackend(JobKeeper):
         self._limits_cache: dict[tuple[int, str | None], Resources] = {}
         self._schedule = PollSchedule(self._tasks)
         self._unsent: list[Update] = []  # They wait for the journal.
-        self._bell_size = 0
+        self._news_size = 0
         self._last_poll_at = -inf
         self._last_news_at = time.monotonic()
         self._worker = Worker(self._poll)
@@ -183,15 +183,15 @@ class RequeueBackend(JobKeeper):
                     self._unsent.append(Notice(outage_notice(error)))
             self._cluster.stop_waiting()
         self._report()
-        next_poll_in = min(_BELL_INTERVAL, self._schedule.seconds_until_due())
+        next_poll_in = min(_NEWS_INTERVAL, self._schedule.seconds_until_due())
         return PollResult(_MIN_POLL_GAP / 2 if is_too_soon else next_poll_in, self._schedule.has_urgent_poll())
 
     def _listen_for_wrappers(self) -> None:
-        """Poll soon if a wrapper has rung. The file is opened, since NFS would answer `stat` from its cache."""
-        with suppress(FileNotFoundError), open(bell_of(self._state_directory), "rb") as bell:
-            size = os.fstat(bell.fileno()).st_size
-            if size != self._bell_size:
-                self._bell_size = size
+        """Poll soon if a wrapper has news. The file is opened, since NFS would answer `stat` from its cache."""
+        with suppress(FileNotFoundError), open(news_file_of(self._state_directory), "rb") as news:
+            size = os.fstat(news.fileno()).st_size
+            if size != self._news_size:
+                self._news_size = size
                 self._poll_soon()
 
     def _poll_if_due(self) -> None:

@@ -39,7 +39,7 @@ _parse = cache(Dependency.parse)
 
 
 class Outlook(Enum):
-    """What it means for a job that its dependency cannot be met."""
+    """An Outlook is what it means for a job that its dependency cannot be met."""
 
     BLOCKED = auto()  # It could be, after `mulligan retry`.
     NEEDLESS = auto()  # It was to follow a failure, and there was none.
@@ -47,7 +47,7 @@ class Outlook(Enum):
 
 
 class Obstacle(Struct, frozen=True):
-    """Why a job cannot start."""
+    """An Obstacle says why a job cannot start."""
 
     outlook: Outlook
     reason: str
@@ -194,8 +194,8 @@ class Dependants:
             job = self._jobs[followed]
             is_accepted = followed.has_succeeded and job is not None and job.report.state != "COMPLETED"
             has_moved = task.id != task.first.id and target not in (task.id, task.id.partition("_")[0])
-            is_in_spoilt_array = task.has_spoilt_array and task.index is not None and "_" not in target
-            is_misjudged = is_accepted or has_moved or is_in_spoilt_array
+            is_in_failed_array = task.has_failed_in_array and task.index is not None and "_" not in target
+            is_misjudged = is_accepted or has_moved or is_in_failed_array
             parents.append(Parent(task.id, _standing(followed, job), is_misjudged, task.is_exposed))
         return parents
 
@@ -231,8 +231,8 @@ class Dependants:
 
     def _has_acted(self, job_id: str) -> bool:
         job = self._queue.get(job_id)
-        was_cancelled_by_hand = job and job.report.state == "CANCELLED" and not (job.was_killed or job.report.nodes)
-        return not (self._is_waiting(job_id) or was_cancelled_by_hand)
+        was_cancelled_unstarted = job and job.was_cancelled_by_hand and not job.report.nodes
+        return not (self._is_waiting(job_id) or was_cancelled_unstarted)
 
     def _is_only_behind_parked(self, job_id: str) -> bool:
         """Return whether a `singleton` waits only for jobs of its name that have given up."""

@@ -18,7 +18,7 @@ _MAX_TASKS_IN_A_DEPENDENCY = 100  # slurmctld tests every id on every pass.
 
 
 class Term(Struct, frozen=True):
-    """One condition of a dependency."""
+    """A Term is one condition of a dependency."""
 
     kind: str
     target: str = ""  # A job, a whole array or one task, as in 12 or 12_3. For `after`, a delay may follow.
@@ -36,7 +36,7 @@ class Term(Struct, frozen=True):
 
 
 class Dependency(Struct, frozen=True):
-    """What one job waits for."""
+    """A Dependency is what one job waits for."""
 
     terms: tuple[Term, ...] = ()
     failed: frozenset[Term] = frozenset()  # Those that Slurm has found can never be met.
@@ -59,7 +59,7 @@ class Dependency(Struct, frozen=True):
 
 
 class Standing(Enum):
-    """Where a job that others wait for stands, in Slurm and in the ledger together."""
+    """A Standing is the state of a job that others wait for, in Slurm and in the ledger together."""
 
     SUCCEEDED = auto()
     QUEUED = auto()  # It is in the queue, and Slurm will see it end.
@@ -69,7 +69,7 @@ class Standing(Enum):
 
 
 class Parent(Struct, frozen=True):
-    """One of our jobs, as its dependants need to see it."""
+    """A Parent is one of our jobs, as its dependants need to see it."""
 
     id: str  # Slurm's, as it is now.
     standing: Standing

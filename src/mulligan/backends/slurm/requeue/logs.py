@@ -23,7 +23,7 @@ _INDEX = "failures"
 
 
 class Output(Struct, frozen=True):
-    """The part of a file that one run wrote."""
+    """An Output is the part of a file that one run wrote."""
 
     path: str
     start: int | None = None  # None if nothing recorded it.
@@ -31,7 +31,7 @@ class Output(Struct, frozen=True):
 
 
 class Outputs(Struct, frozen=True):
-    """Where a run's standard error went, and its standard output if that is elsewhere."""
+    """Outputs says where a run's standard error went, and its standard output if that is elsewhere."""
 
     stderr: Output
     stdout: Output | None

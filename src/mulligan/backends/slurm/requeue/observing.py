@@ -77,7 +77,7 @@ def _report_end(poll: Poll, followed: FollowedTask, run: Run, accounting: Accoun
     task.has_started |= has_run
     task.is_held = bool(failed_launch) or "holding" in run.record or "failed" in run.record
     task.is_exposed = run.is_seen_to_end and not evidence.succeeded
-    task.has_spoilt_array |= task.is_exposed or "stopped" in run.record
+    task.has_failed_in_array |= task.is_exposed or "stopped" in run.record
     task.run += 1
     poll.end(followed, evidence)
 

@@ -21,7 +21,7 @@ NEVER_SATISFIED = "DependencyNeverSatisfied"
 
 
 class QueuedJob(Struct, gc=False):
-    """A job, or a task of an array, that slurmctld still remembers."""
+    """A QueuedJob is a job, or a task of an array, that slurmctld still remembers."""
 
     report: SlurmReport
     raw_id: str  # Each task that has left its array's common record has a plain id too.
@@ -47,6 +47,10 @@ class QueuedJob(Struct, gc=False):
     @property
     def is_running(self) -> bool:
         return not (self.is_pending or self.is_completing or self.report.is_final)
+
+    @property
+    def was_cancelled_by_hand(self) -> bool:
+        return self.report.state == "CANCELLED" and not self.was_killed
 
     @property
     def workdir(self) -> str:

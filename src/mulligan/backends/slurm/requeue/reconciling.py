@@ -126,7 +126,8 @@ class Reconciler:
         if task.is_over or task.resubmission:
             return None
         # Only a cancel takes a job out of the queue that has not ended there.
-        if (job.report.state == "CANCELLED" and not job.was_killed) if job else not task.is_exposed:
+        was_cancelled = job.was_cancelled_by_hand if job else not task.is_exposed
+        if was_cancelled:
             return CANCELLED
         if dependant := self._dependants.who_has_acted(followed):
             text = f"job {dependant} has already acted on its failure, so it is left as it is"
@@ -139,9 +140,8 @@ class Reconciler:
         if can_resubmit(task, self._poll.submission_of(task)):
             self._to_resubmit[task.first.submission].append(followed)
         else:
-            text = (
-                f"Slurm {'will not requeue' if job else 'has forgotten'} job {task.id}, and alone had its environment"
-            )
+            problem = "will not requeue" if job else "has forgotten"
+            text = f"Slurm {problem} job {task.id}, and alone had its environment"
             self._poll.refuse(followed, Verdict(Cause.CONFIG, text, "Submit it again, with whatever depends on it."))
 
     def _release(self, followed: FollowedTask, job: QueuedJob) -> None:

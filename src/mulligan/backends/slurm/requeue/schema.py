@@ -17,7 +17,7 @@ def _read_number(value: Any) -> int:
 
 
 class SubmittedJob(Struct, frozen=True, omit_defaults=True):
-    """A job, or a task of an array, as it was when mulligan took it in."""
+    """A SubmittedJob is a job, or a task of an array, as it was when mulligan took it in."""
 
     id: Annotated[str, Key("Slurm's id, such as 4411 or 4411_7.", read_text)]
     since: Annotated[int, Key("When its first run that counts was queued.", _read_number)]

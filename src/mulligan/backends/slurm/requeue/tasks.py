@@ -24,7 +24,7 @@ _LINES_PER_TASK_BEFORE_COMPACTING = 8
 
 
 class Request(Struct, frozen=True):
-    """How an attempt should differ from the job as Slurm has it."""
+    """A Request says how an attempt should differ from the job as Slurm has it."""
 
     size: Resources
     avoid: tuple[str, ...]
@@ -32,7 +32,7 @@ class Request(Struct, frozen=True):
 
 
 class Ending(Struct, frozen=True):
-    """How an attempt ended. Its log is in the attempt's own file."""
+    """An Ending says how an attempt ended. Its log is in the attempt's own file."""
 
     key: str
     evidence: Evidence
@@ -49,20 +49,16 @@ class Task(Struct, omit_defaults=True):
     request: Request | None = None  # Until Slurm has been given it.
     ending: Ending | None = None  # The latest.
     missing_since: float | None = None  # When its run was first found to be over, with no word on why.
-    resubmission: str | None = (
-        None  # A wrapper, as TOKEN/CALL, that sbatch may have been given, and that has no job yet.
-    )
+    resubmission: str | None = None  # A wrapper, as TOKEN/CALL, that sbatch may have been given. It has no job yet.
     own_exclusions: str | None = None  # The nodes that its owner excluded, once mulligan has added others.
-    log_ends: dict[
-        str, tuple[int, int]
-    ] = {}  # For each output file, its size and a digest of its end, when last saved.
+    log_ends: dict[str, tuple[int, int]] = {}  # Each output file's size and a digest of its end, when last saved.
     was_launched: bool = False
     has_started: bool = False  # In any attempt.
     is_held: bool = False  # By mulligan or its wrapper. A hold of the owner's is never released.
     was_changed: bool = False  # mulligan has changed its size or its place.
     is_over: bool = False  # It had ended in the ledger, so any further attempt is one that somebody asked for.
     is_exposed: bool = False  # Slurm saw its last run end, so dependants may act on that until it is repaired.
-    has_spoilt_array: bool = False  # Slurm saw some run of it fail, and never forgets that for an array.
+    has_failed_in_array: bool = False  # Slurm saw some run of it fail, and never forgets that for an array.
     cannot_requeue: bool = False
     is_needless: bool = False  # It was to follow a failure, and there was none.
 
