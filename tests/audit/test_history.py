@@ -115,6 +115,16 @@ def test_resubmissions_of_one_bug_are_told_from_its_other_victims(slurm_history)
     assert (workload["repeated"]["cpu_hours"], workload["curable"]["attempts"]) == (1, 0)
 
 
+def test_a_job_that_mulligan_sbatch_submitted_again_is_the_same_work(slurm_history):
+    submission = f"/work/.mulligan/sbatch/{'a' * 20}"
+    first = f"sbatch --requeue {submission}/first/fit.sh 7"
+    again = f"sbatch --requeue --hold --begin=now --dependency= {submission}/again-0123456789abcdef/fit.sh 7"
+    slurm_history.add(state="FAILED", log="curl: (7) Failed to connect to x: Connection refused\n", SubmitLine=first)
+    slurm_history.add(SubmitLine=again)
+    curable = slurm_history.audit()["totals"]["curable"]
+    assert (curable["attempts"], curable["cured"]) == (1, 1)
+
+
 def test_a_failure_is_curable_by_its_cause_and_cured_by_a_later_success(slurm_history):
     slurm_history.add(state="FAILED", log="curl: (7) Failed to connect to x port 80: Connection refused\n")
     slurm_history.add(state="FAILED", log=BUG)

@@ -21,7 +21,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mulligan.audit.workloads import WRAPPER_DIRECTORY, batch_of
+from mulligan.audit.workloads import batch_of
 from mulligan.backends.files import read_logs
 from mulligan.backends.slurm.explain import fill_pattern, find_own_files
 from mulligan.backends.slurm.history import PastAttempt
@@ -31,6 +31,7 @@ from mulligan.backends.slurm.wrapper import WrapperRecord
 from mulligan.ledger.directory import STATE_DIRECTORY
 from mulligan.model.errors import InputError
 from mulligan.sbatch.options import RUN_NAME
+from mulligan.sbatch.wrapper import WRAPPER_DIRECTORY
 from mulligan.spec.sbatch import options_in_script, read_if_script
 
 _CLOCK_SKEW = 5

@@ -10,12 +10,10 @@ from heapq import heappop, heappush
 from mulligan.backends.slurm.batches import Batch, find_batch
 from mulligan.backends.slurm.history import PastAttempt
 from mulligan.model.text import mask
+from mulligan.sbatch.wrapper import WRAPPER_DIRECTORY
 
 # The attempts at one piece of work, in order: a job, its requeues and its resubmissions. Only the last can succeed.
 Series = list[PastAttempt]
-
-# `mulligan sbatch` submits a wrapper that has the script's name, from a directory that is new each time.
-WRAPPER_DIRECTORY = re.compile(r"/sbatch/[0-9a-f]{20}/\w+/")
 
 _MIN_NAMES_TO_MERGE = 3  # Two names, such as pass1 and pass2, are more often two programs.
 # What engines and loops put into a name: a UUID, a hash, a sample in brackets, or a number.
@@ -26,7 +24,7 @@ _SCRIPT_NAME = re.compile(r"[\w./-]+\.(?:py|sh|R|r|jl|pl|m|rb|js)\b")
 # The options that people change when they submit the same work again.
 _PLACEMENT_OPTIONS = re.compile(
     r" (?:--(?:mem|mem-per-cpu|time|partition|qos|cpus-per-task|dependency|exclude|nodelist|array|begin|nice)[= ]"
-    r"|-[tpqcdxwab] ?)\S+| --(?:parsable|hold|wait|requeue|no-requeue)\b"
+    r"|-[tpqcdxwab] ?)\S*| --(?:parsable|hold|wait|requeue|no-requeue)\b"
 )
 
 

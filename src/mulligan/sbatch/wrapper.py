@@ -13,10 +13,10 @@ from mulligan.sbatch.arguments import header_of
 from mulligan.sbatch.real import find_scontrol
 from mulligan.sbatch.submissions import FIRST_CALL, TOKEN, Request, Submission
 
+WRAPPER_DIRECTORY = re.compile(rf"/sbatch/(?P<call>{TOKEN}/[\w-]+)/")  # It is new for each call of sbatch.
 MARKER = b"\n# Wrapped by `mulligan sbatch`.\n"
 # With -p, bash neither reads BASH_ENV nor takes in exported functions, and leaves those to the user's script.
 _INTERPRETER = b"#!/bin/bash -p\n"
-_PATH = re.compile(rf"/sbatch/(?P<call>{TOKEN}/[\w-]+)/")
 _WAIT_OPTION = re.compile(rb"(?m)^(#SBATCH[^#\n]*?[ \t])(?:--wait|-W)(?=\s|$)")
 
 
@@ -37,13 +37,13 @@ def write_wrapper(
 
 def wrapper_in(text: str) -> str | None:
     """Return TOKEN/CALL if this text has the path of a wrapper. Slurm shows the script's arguments after that."""
-    found = _PATH.search(text)
+    found = WRAPPER_DIRECTORY.search(text)
     return found["call"] if found else None
 
 
 def state_directory_in(command: str) -> str | None:
     """Return the state directory of a job that has this `Command` in Slurm, if the job has a wrapper."""
-    found = _PATH.search(command)
+    found = WRAPPER_DIRECTORY.search(command)
     return command[: found.start()] if found else None
 
 

@@ -54,7 +54,14 @@ def sbatch_as_before(arguments: Sequence[str], env: Mapping[str, str], directory
     pipe = subprocess.PIPE
     try:
         process = subprocess.Popen(
-            [program, *arguments], stdout=pipe, stderr=pipe, env=env, cwd=directory, umask=umask, start_new_session=True
+            ["sbatch", *arguments],  # As the first call was, so that accounting shows the same command.
+            executable=program,
+            stdout=pipe,
+            stderr=pipe,
+            env=env,
+            cwd=directory,
+            umask=umask,
+            start_new_session=True,
         )
     except OSError as error:
         raise SlurmCommandError(f"{error.filename}: {error.strerror}") from None
