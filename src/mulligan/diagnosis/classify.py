@@ -41,7 +41,7 @@ ADVICE_BY_CAUSE = {
     Cause.UNKNOWN: "Make the command print why it fails, or say what its exit code means under `rules:`.",
     Cause.ERROR: "Fix the program or its input. If this failure passes by itself, give its cause under `rules:`.",
     Cause.CONFIG: "Retrying will not help: fix the command, its environment or its permissions.",
-    Cause.CANCELLED: "Someone stopped it. `mulligan retry` runs it again.",
+    Cause.CANCELLED: "Someone stopped it, so it runs again only when you ask for that.",
 }
 GUESS_ADVICE = "The log only hints at this cause; `rules:` can correct it."
 _MISSING_OUTPUT_ADVICE = (
@@ -169,7 +169,7 @@ def diagnose(
         or classifier.by_log()
     )
     advice = " ".join([diagnosis.advice or ADVICE_BY_CAUSE[diagnosis.cause], *rule_result.skipped])
-    return replace(diagnosis, evidence=shorten(diagnosis.evidence), advice=advice)
+    return replace(diagnosis, evidence=shorten(diagnosis.evidence), advice=advice, lasts=classifier.lasts(diagnosis))
 
 
 class _Classifier:
@@ -273,6 +273,12 @@ class _Classifier:
             text = f"{self._describe_exit()}, and the log does not say why. It ends: {root.evidence}"
             return Diagnosis(Cause.UNKNOWN, text, Basis.NOTHING, self._log_fingerprint())
         return Diagnosis(root.cause, root.evidence, Basis.LOG, self._log_fingerprint(), root.advice)
+
+    def lasts(self, diagnosis: Diagnosis) -> bool:
+        """Tell whether a lack of disk is, by the log, one that no retry can cure. A user's rule is never overruled."""
+        if diagnosis.cause is not Cause.DISK or diagnosis.basis is Basis.RULE:
+            return False
+        return self._root_cause is not None and self._root_cause.lasts
 
     @cached_property
     def _root_cause(self) -> RootCause | None:

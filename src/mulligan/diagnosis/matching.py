@@ -72,6 +72,7 @@ class Signature(Struct, frozen=True, forbid_unknown_fields=True):
     unless: str = ""  # None of these may be in the same line.
     unless_after: str = ""  # None of these may be in the few lines before.
     overrides: bool = False  # It wins its line, whatever else the line seems to say.
+    lasts: bool = False  # This lack of disk follows the job to any node and any size, so no retry can cure it.
     advice: str | None = None
 
 

@@ -49,6 +49,7 @@ class RootCause(Struct, frozen=True):
     identity: str  # The text that tells this failure from others, for its fingerprint.
     location: str  # Where in its source the program failed, if the log says.
     advice: str | None
+    lasts: bool  # As its signature says.
     is_outlived: bool
     is_guess: bool
 
@@ -85,6 +86,7 @@ def find_root_cause(
         identity=evidence if message.startswith("{") else message,  # Of JSON, only the message field counts.
         location=source_location(lines, root.index),
         advice=root.advice,
+        lasts=root.index in matches and matches[root.index][0].signature.lasts,
         is_outlived=root.is_outlived,
         is_guess=root.is_guess,
     )

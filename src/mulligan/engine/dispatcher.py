@@ -20,11 +20,9 @@ from mulligan.model.states import JobState
 
 _LOOP_ADVICE = (
     "If this job or a later one writes that file, declare it under that job's `outputs`, or leave it out of `sources`. "
-    "If another run writes it, give each its own. If you were editing it, `mulligan retry` goes on."
+    "If another run writes it, give each its own. If you were only editing it, run the job again."
 )
-_VANISHING_ADVICE = (
-    "Something removes that file before any job reads it. Once that has stopped, `mulligan retry` goes on."
-)
+_VANISHING_ADVICE = "Something removes that file before any job reads it. Once that has stopped, run the job again."
 
 
 class Dispatcher:

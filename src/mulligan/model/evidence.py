@@ -80,6 +80,7 @@ class Diagnosis(Struct, frozen=True):
     basis: Basis
     fingerprint: str | None = None  # Equal for failures that are the same error.
     advice: str | None = None
+    lasts: bool = False  # The remedy of its cause cannot cure it, as with a disk quota.
 
 
 class Refund(StrEnum):

@@ -175,15 +175,18 @@ def _is_a_repeat(history: History) -> bool:
 
 
 def _budget_to_charge(retry_policy: RetryPolicy, diagnosis: Diagnosis, can_grow: bool) -> Cause:
-    """Return the budget that pays for a failure. It is that of its cause, with two exceptions.
+    """Return the budget that pays for a failure. It is that of its cause, with three exceptions.
 
     A `config` that was only read from the log may be wrong, so it gets the retries of an `error`. A shortage with
-    nothing to grow would fail in the same way again, so it gets the few retries of `unknown`.
+    nothing to grow would fail in the same way again, so it gets the few retries of `unknown`. A shortage that
+    lasts until someone acts, such as a disk quota, is treated as `config`, unless the user wrote a count for it.
     """
     cause = diagnosis.cause
     cause_policy = retry_policy.by_cause[cause]
     if cause is Cause.CONFIG and diagnosis.basis is Basis.LOG and not cause_policy.is_explicit:
         return Cause.ERROR
+    if diagnosis.lasts and not (cause_policy.is_explicit or retry_policy.has_one_count):
+        return Cause.CONFIG
     # Disk has another remedy, and so has accelerator memory unless the user asked for retries of any kind.
     needs_growth = cause in (Cause.MEMORY, Cause.TIMEOUT) or (cause is Cause.GPU_MEMORY and retry_policy.has_one_count)
     return Cause.UNKNOWN if needs_growth and not can_grow and cause_policy.retries else cause
