@@ -7,6 +7,7 @@ from mulligan.backends.base import AttemptUpdate, Ended, Grown, Queued, Started,
 from mulligan.backends.files import stdout_path_for
 from mulligan.backends.registry import backend_class
 from mulligan.engine.admission import AdmissionControl
+from mulligan.engine.advice import advice_for
 from mulligan.engine.checkpoints import record_own_checkpoint
 from mulligan.engine.graph import JobNode
 from mulligan.engine.hooks import Hooks, gave_up_message
@@ -288,7 +289,7 @@ def _copy_diagnosis(attempt: AttemptRecord, diagnosis: Diagnosis, evidence: Evid
     attempt.cause = diagnosis.cause
     attempt.evidence = diagnosis.evidence
     attempt.fingerprint = diagnosis.fingerprint
-    attempt.advice = diagnosis.advice
+    attempt.advice = diagnosis.advice and advice_for(attempt.backend, diagnosis.advice)
     dimension = growth.DIMENSION.get(diagnosis.cause)
     has_grown = dimension and attempt.resources.get(dimension) != attempt.launched_with.get(dimension)
     if dimension and evidence.limits.get(dimension) and not has_grown:
