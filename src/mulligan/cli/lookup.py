@@ -137,7 +137,7 @@ def choose_run_to_retry(ledger: Ledger, run_name: str | None, patterns: Sequence
             _refuse_if_others_gave_up(ledger, latest, pipelines)
         return latest
     if patterns:
-        return latest if _has_job(ledger.store_of(latest), patterns[0]) else _latest(pipelines)
+        return latest if _job_named(ledger.store_of(latest), patterns[0]) else _latest(pipelines)
     if force:
         return _latest(pipelines)
     choices = _with_jobs_to_retry(ledger, [*pipelines, latest])
@@ -223,33 +223,57 @@ def _title(run: RunRecord) -> str:
 
 
 def select_jobs(store: RunStore, patterns: Sequence[str]) -> list[JobRecord]:
-    """Return the jobs that the patterns name, once each. A pattern is a job, or else a table, or else a glob."""
-    names: list[str] = []
-    for pattern in patterns:
-        names += [pattern] if _has_job(store, pattern) else _names_in_table_or_glob(store, pattern)
-    jobs = map(store.job, dict.fromkeys(names))
-    return [job for job in jobs if job]
+    """Return the jobs that the patterns name, once each."""
+    return list(map(store.job_by_id, select_job_ids(store, patterns)))
 
 
-def _has_job(store: RunStore, name: str) -> bool:
-    is_utf8 = name.encode(errors="replace").decode() == name  # An argument need not be, and SQLite would refuse it.
-    return is_utf8 and store.job(name) is not None
+def select_job_ids(store: RunStore, patterns: Sequence[str]) -> list[int]:
+    """Return the ids of the jobs that the patterns name, once each.
+
+    A pattern is a job, or else a table, or else a glob, or else the id that a backend gave to any attempt.
+    """
+    return list(dict.fromkeys(job_id for pattern in patterns for job_id in select_attempts(store, pattern)))
 
 
-def _names_in_table_or_glob(store: RunStore, pattern: str) -> list[str]:
-    """Return the rows of the table that has this name, or else the jobs that match it as a glob, or in Slurm."""
-    known = list(store.names())
-    names = [name for name, table in known if table == pattern]
-    names = names or [name for name, _ in known if fnmatchcase(name, pattern)]
-    names = names or [name for name, table in known if f"{table}/*" == pattern]  # As `status` shows a group.
-    if not names and store.name == RUN_NAME:
-        id_or_name = re.compile(rf".*/{re.escape(pattern)}(_[0-9]+)?|{re.escape(pattern)}/.*")
-        names = [name for name, _ in known if id_or_name.fullmatch(name)]
-    if names:
-        return names
-    rows_with_that_key = [name for name, table in known if name == f"{table}/{pattern}"]
-    if rows_with_that_key:
-        hint = f' Did you mean "{rows_with_that_key[0]}"?'
-    else:
-        hint = did_you_mean(pattern, (name for name, _ in known)) or " `mulligan status` lists them."
+def select_attempts(store: RunStore, pattern: str) -> dict[int, int | None]:
+    """Return the ids of the jobs that a pattern names, each with an attempt's number if that is what it named."""
+    if ids := _ids_by_name(store, pattern):
+        return dict.fromkeys(ids)
+    # A row's key may well be a number, and must never be taken for another job's process or Slurm id.
+    row = next((name for name, table in store.names() if name == f"{table}/{pattern}"), None)
+    attempts = store.attempts_known_as(pattern) if _is_utf8(pattern) and not row else []
+    if attempts:
+        return {attempt.job_id: attempt.number for attempt in attempts}
+    hint = f' Did you mean "{row}"?' if row else _suggest_for(store, pattern)
     raise InputError(f'"{store.name}" has no job "{pattern}".{hint}')
+
+
+def _suggest_for(store: RunStore, pattern: str) -> str:
+    """Return a sentence on where to find a job that the run does not have."""
+    elsewhere = store.attempts_known_as(pattern, in_any_run=True) if _is_utf8(pattern) else []
+    if elsewhere:
+        return f" An attempt of another run had that id. For that, use --run id:{elsewhere[-1].run_id}."
+    return did_you_mean(pattern, (name for name, _ in store.names())) or " `mulligan status '*'` lists them."
+
+
+def _is_utf8(argument: str) -> bool:
+    """Return whether SQLite would take an argument as text."""
+    return argument.encode(errors="replace").decode() == argument
+
+
+def _job_named(store: RunStore, name: str) -> JobRecord | None:
+    return store.job(name) if _is_utf8(name) else None
+
+
+def _ids_by_name(store: RunStore, pattern: str) -> list[int]:
+    """Return the job or the rows of the table that has this name, or else the jobs that match it as a glob."""
+    if job := _job_named(store, pattern):
+        return [job.id]
+    ids = [number for number, _, table in store.ids_and_names() if table == pattern]
+    ids = ids or [number for number, name, _ in store.ids_and_names() if fnmatchcase(name, pattern)]
+    # This is how `status` shows a group.
+    ids = ids or [number for number, _, table in store.ids_and_names() if f"{table}/*" == pattern]
+    if not ids and store.name == RUN_NAME:  # These jobs have their Slurm ids in their names, even before an attempt.
+        id_or_name = re.compile(rf".*/{re.escape(pattern)}(_[0-9]+)?|{re.escape(pattern)}/.*")
+        ids = [number for number, name, _ in store.ids_and_names() if id_or_name.fullmatch(name)]
+    return ids

@@ -18,7 +18,7 @@ from typing import Any
 
 import click
 
-from mulligan.model.text import COLUMN_GAP, printable
+from mulligan.model.text import COLUMN_GAP, printable, screen_width
 from mulligan.model.text import align_columns as align_columns
 from mulligan.model.text import format_money as format_money
 
@@ -46,9 +46,10 @@ _CONTROL_SEQUENCE = re.compile(
 
 def show(*lines: str, wrap: bool = True) -> None:
     """Print results on standard output. Give `wrap=False` for commands, which must stay whole to be pasted."""
-    for line in lines:
-        text = printable(line).rstrip()
-        click.echo("\n".join(_wrap_to_terminal(text)) if wrap else text)
+    width = _terminal_width() if wrap else sys.maxsize
+    wrapped = [part for line in lines for part in _wrap(printable(line).rstrip(), width)]
+    if wrapped:
+        click.echo("\n".join(wrapped))
 
 
 def show_headline(subject: str, state: str, rest: str) -> None:
@@ -59,7 +60,7 @@ def show_headline(subject: str, state: str, rest: str) -> None:
     subject = printable(subject)
     rest = printable(rest)
     plain = f"{subject} {state}{rest}"
-    if os.environ.get("NO_COLOR") or len(plain) > _terminal_width():
+    if os.environ.get("NO_COLOR") or screen_width(plain) > _terminal_width():
         show(plain)
     else:
         click.echo(f"{click.style(subject, bold=True)} {click.style(state, fg=_STATE_COLOURS.get(state))}{rest}")
@@ -117,13 +118,12 @@ def format_time(timestamp: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(timestamp))
 
 
-def _wrap_to_terminal(line: str) -> list[str]:
+def _wrap(line: str, width: int) -> list[str]:
     """Split a line that is too long for the terminal.
 
     A table's last column wraps under itself. Where that would be too narrow, the padding between the columns is
     dropped, and the text wraps near the start of the line.
     """
-    width = _terminal_width()
     if len(line) <= width:
         return [line]
     from textwrap import wrap
@@ -140,9 +140,18 @@ def _terminal_width() -> int:
     """Return the width of standard output, which has no limit unless it is a terminal."""
     if not sys.stdout.isatty():
         return sys.maxsize
+    return max(size(STDOUT).columns, _MIN_COLUMN_WIDTH)
+
+
+def size(fd: int) -> os.terminal_size:
+    """Return a terminal's present size. COLUMNS and LINES count only if it has none, since a resize outdates them."""
+    with suppress(OSError):
+        measured = os.get_terminal_size(fd)
+        if all(measured):
+            return measured
     from shutil import get_terminal_size
 
-    return max(get_terminal_size().columns, _MIN_COLUMN_WIDTH)
+    return get_terminal_size()
 
 
 class Tail:
@@ -152,6 +161,13 @@ class Tail:
         self._path = path
         self._write = write
         self._position = 0
+
+    def skip_to_last(self, line_count: int) -> None:
+        """Pass over all but the last lines that the log has now, without reading what comes before them."""
+        from mulligan.backends.local.supervisor.streams import position_at
+
+        with suppress(FileNotFoundError), open(self._path, "rb", buffering=0) as log:
+            self._position = position_at(log.fileno(), _start_of_last_lines(log.fileno(), line_count))
 
     def drain(self) -> None:
         """Pass on what is new, but no more than the file's present size, so that a fast job cannot keep us here."""
@@ -169,6 +185,22 @@ class Tail:
                 end += position - self._position - len(chunk)
                 self._position = position
                 self._write(chunk)
+
+
+def _start_of_last_lines(fd: int, line_count: int) -> int:
+    """Return the offset in a file at which its last lines start. The very last need not have its newline yet."""
+    end = os.fstat(fd).st_size
+    if not line_count:
+        return end
+    end -= 1
+    while end > 0:
+        start = max(0, end - _CHUNK_BYTES)
+        before, *lines = os.pread(fd, end - start, start).rsplit(b"\n", line_count)
+        line_count -= len(lines)
+        if not line_count:
+            return start + len(before) + 1
+        end = start
+    return 0
 
 
 def raw_writer(fd: int) -> Writer:

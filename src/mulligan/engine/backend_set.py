@@ -1,6 +1,5 @@
 """The backends that a run uses, and the requests that wait to be sent to them."""
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import cast
@@ -22,13 +21,9 @@ from mulligan.backends.files import stdout_path_for
 from mulligan.engine.environment import Environment, EventSource
 from mulligan.engine.plans import hide_secrets_of
 from mulligan.ledger.layout import Layout
-from mulligan.ledger.lease import is_driven
 from mulligan.ledger.records import AttemptRecord, JobRecord
 from mulligan.ledger.run_store import RunStore
 from mulligan.model.pools import Pool
-
-_PROBE_TIMEOUT = 5.0
-_PROBE_INTERVAL = 0.05
 
 
 class BackendSet:
@@ -121,30 +116,6 @@ def handle_of(job: JobRecord, attempt: AttemptRecord, pools: Mapping[str, Pool],
     log = layout.log(job, attempt)
     stdout = stdout_path_for(log) if layout.keeps_stdout_apart else None
     return Handle(attempt.key, pool_of(attempt, pools), attempt.resources, log, stdout, attempt.backend_id)
-
-
-def has_ended_unseen(store: RunStore, job: JobRecord, attempt: AttemptRecord) -> bool:
-    """Ask a backend whether an attempt has ended while its run had no controller.
-
-    Nothing is recorded. The next controller learns the same for itself.
-    """
-    run = store.run()
-    if is_driven(store, run):
-        return False
-    hide_secrets_of(store)
-    deadline = time.monotonic() + _PROBE_TIMEOUT
-    backends = BackendSet(
-        Environment(), lambda name: BackendContext(store.layout.backend(name), unattended=True, is_read_only=True)
-    )
-    try:
-        backends.adopt([handle_of(job, attempt, run.pools, store.layout)])
-        while not _keys_of_last_updates(backends):
-            if not backends.is_busy() or time.monotonic() > deadline:
-                return False
-            time.sleep(_PROBE_INTERVAL)
-        return True
-    finally:
-        backends.close(is_all_recorded=False)
 
 
 def stop_attempts(store: RunStore, attempts: Sequence[AttemptRecord], timeout: float) -> list[AttemptRecord]:

@@ -17,6 +17,7 @@ from msgspec.structs import asdict
 from mulligan.backends.base import AttemptUpdate, Ended, Handle, Launch, Withdrawn
 from mulligan.engine import launch_builder
 from mulligan.engine.graph import JobNode
+from mulligan.engine.refusals import SavedNotify, save_notify
 from mulligan.engine.secrets import safe_text
 from mulligan.engine.state import LiveRun
 from mulligan.ledger import documents
@@ -54,6 +55,8 @@ class Hooks:
         self._queues: dict[int | None, deque[_HookCall]] = {}  # By job. The notifications are under None.
         self._idle_queues: deque[deque[_HookCall]] = deque()  # Those whose first call has yet to be launched.
         self._running: dict[str, _HookCall] = {}  # By key.
+        if run.has_plan:
+            save_notify(self._store, self._notify_to_save())
         pending = self._store.pending_hooks() if run.has_plan else []
         nodes = {node.record.id: node for node in run.graph.nodes} if pending else {}
         for record in pending:
@@ -118,6 +121,13 @@ class Hooks:
         call.record.key = None
         self._store.save_hook(call.record)
         self._idle_queues.appendleft(self._queues[call.record.job_id])
+
+    def _notify_to_save(self) -> SavedNotify | None:
+        hook = self._run.plan.notify
+        if hook is None:
+            return None
+        launch = launch_builder.notify_launch(self._run, hook, Handle("", _LOCAL_POOL, Resources(), ""), os.devnull)
+        return SavedNotify(launch.command, dict(launch.env), hook.time)
 
     def _add(self, record: HookRecord, node: JobNode | None) -> None:
         self._store.add_hook(record)

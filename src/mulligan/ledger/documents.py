@@ -25,7 +25,7 @@ _MAX_REASONS = 20
 _MAX_ROWS_NAMED = 3
 _MAX_VALUES_LENGTH = 80
 _TOO_LARGE = "Ask for less, or add a step that has more."
-_NUMBERS = re.compile(r"[0-9][0-9_]*")
+_NUMBERS = re.compile(r"(?:[0-9][0-9_.]*[KMGTsmhd]?)+")  # With their units, since 980M and 1.1G are alike.
 
 
 class FailureGroup(Struct):
@@ -69,10 +69,10 @@ def count_states(store: RunStore) -> Counter[JobState]:
     return total
 
 
-def describe_counts(counts: Counter[JobState]) -> str:
-    """Return a phrase such as "98 succeeded, 2 failed"."""
-    order = sorted(JobState, key=lambda state: state is not JobState.SUCCEEDED)
-    return ", ".join(f"{counts[state]:,} {state}" for state in order if counts[state]) or "no jobs"
+def describe_counts(counts: Mapping[Any, int]) -> str:
+    """Return a phrase such as "98 succeeded, 2 failed". States that the ledger does not have come last."""
+    order = dict.fromkeys([JobState.SUCCEEDED, *JobState, *counts])
+    return ", ".join(f"{counts[state]:,} {state}" for state in order if counts.get(state)) or "no jobs"
 
 
 def describe_values(params: Mapping[str, str], arguments: Sequence[str] = ()) -> str:
@@ -126,11 +126,16 @@ def run_document(store: RunStore) -> dict[str, Any]:
 
 
 def job_documents(store: RunStore) -> Iterator[dict[str, Any]]:
-    """Yield each job as `--json` shows it. Removed jobs and the placeholders of empty tables are left out."""
-    for job, attempts in store.jobs_with_attempts():
+    """Return each job as the ledger has it, in the form of `--json`."""
+    return (job_document(store, job, attempts) for job, attempts in listed_jobs(store))
+
+
+def listed_jobs(store: RunStore, ids: Sequence[int] | None = None) -> Iterator[tuple[JobRecord, list[AttemptRecord]]]:
+    """Yield all jobs or these, with their attempts. Removed jobs and the placeholders of empty tables are left out."""
+    for job, attempts in store.jobs_with_attempts(ids):
         is_empty_table = job.state is JobState.SUCCEEDED and job.name == f"{job.table_name}/"
         if (not job.removed or job.state in LIVE) and not is_empty_table:
-            yield job_document(store, job, attempts)
+            yield job, attempts
 
 
 def job_document(store: RunStore, job: JobRecord, attempts: list[AttemptRecord]) -> dict[str, Any]:

@@ -134,6 +134,10 @@ class Ledger:
         """Return all runs, or those with this name, oldest first."""
         return self._runs("name = ?", name) if name else self._runs("1")
 
+    def runs_of(self, identity: str) -> list[RunRecord]:
+        """Return the runs of one jobs file, or of one table and command, oldest first."""
+        return self._runs("identity = ?", identity)
+
     def unsettled_runs(self, prefix: str) -> list[RunRecord]:
         """Return the runs whose identity starts so, if they are running or their controller was not seen to leave."""
         unsettled = "state = 'running' OR holder_host IS NOT NULL"

@@ -5,7 +5,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from mulligan.ledger.database import Database
 from mulligan.ledger.earlier_runs import EarlierRuns
@@ -25,7 +25,9 @@ from mulligan.ledger.records import (
     group_attempts_by_job,
 )
 from mulligan.ledger.usage import TableUsage
+from mulligan.model.backend_ids import is_meant_by, stem_of
 from mulligan.model.errors import StateError
+from mulligan.model.evidence import Cause
 from mulligan.model.states import JobState
 
 # Each of these goes through an index that holds only what it wants, so it is quick in a run of any size.
@@ -37,6 +39,15 @@ _NAMED = "(name IN (SELECT value FROM json_each(?)) OR table_name IN (SELECT val
 _STATES = frozenset(JobState)
 _NOTABLE = "(state IN ('failed', 'held', 'cancelled') OR stale NOT NULL OR removed)"
 _NOTABLE_JOBS = f"jobs INDEXED BY notable_jobs WHERE run_id = ? AND {_NOTABLE}"
+_JOBS_SORTED_AT_ONCE = 1000
+
+
+class AttemptKey(NamedTuple):
+    """What tells an attempt from all others in a ledger."""
+
+    run_id: int
+    job_id: int
+    number: int
 
 
 class RunStore:
@@ -130,14 +141,36 @@ class RunStore:
             self.id,
         )
 
-    def troubled_job_ids(self) -> list[int]:
-        """Return the ids of the jobs that have had a failed attempt, but have not failed themselves."""
-        sql = f"SELECT DISTINCT job_id FROM {_FAILED} AND NOT removed AND state != 'failed' ORDER BY job_id"
-        return [number for (number,) in self._database.rows(sql, self.id)]
+    def survived_failures(self) -> Iterator[tuple[str, Cause, str | None]]:
+        """Return a job's name, a cause and some evidence, for each cause of failure in each job that has not failed."""
+        sql = f"""SELECT name, cause, evidence, min(number) FROM {_FAILED} AND NOT removed AND state != 'failed'
+                  GROUP BY job_id, cause ORDER BY job_id"""
+        return ((name, Cause(cause), evidence) for name, cause, evidence, _ in self._database.rows(sql, self.id))
 
     def names(self) -> Iterator[tuple[str, str | None]]:
         """Return each job's name, with its table's."""
         return self._database.rows("SELECT name, table_name FROM jobs WHERE run_id = ? ORDER BY id", self.id)
+
+    def ids_and_names(self) -> Iterator[tuple[int, str, str | None]]:
+        """Return each job's id and name, with its table's name."""
+        return self._database.rows("SELECT id, name, table_name FROM jobs WHERE run_id = ? ORDER BY id", self.id)
+
+    def attempts_known_as(self, typed: str, in_any_run: bool = False) -> list[AttemptKey]:
+        """Return the attempts that a backend's id means. Of those that have had the same id, only the last counts."""
+        sql = """SELECT backend_id, run_id, job_id, number FROM attempts CROSS JOIN jobs ON jobs.id = job_id
+                 WHERE instr(backend_id, ?) AND (? OR run_id = ?) ORDER BY created, number"""
+        rows = self._database.rows(sql, stem_of(typed), in_any_run, self.id)
+        return sorted({name: AttemptKey(*key) for name, *key in rows if is_meant_by(name, typed)}.values())
+
+    def run_times(self, tables: Sequence[str]) -> dict[str, list[float]]:
+        """Return, for each of these tables, the seconds that each row took in the attempt with which it succeeded."""
+        sql = f"""SELECT table_name, attempts.ended - started FROM {_OF_THE_RUN} AND number = jobs.attempts
+                  AND state = 'succeeded' AND cause IS NULL AND started NOT NULL AND NOT removed
+                  AND table_name IN (SELECT value FROM json_each(?))"""
+        run_times: dict[str, list[float]] = {}
+        for table, seconds in self._database.rows(sql, self.id, json.dumps(tables)):
+            run_times.setdefault(table, []).append(seconds)
+        return run_times
 
     def counts(self) -> dict[str, Counter[JobState]]:
         """Count the jobs in each state, by table, or by job where it is in none.
@@ -256,14 +289,19 @@ class RunStore:
         """Return how much of a resource a table's rows were given, and how much they used."""
         return TableUsage(self._database, self.id, table, dimension)
 
-    def jobs_with_attempts(self) -> Iterator[tuple[JobRecord, list[AttemptRecord]]]:
-        """Yield each job with its attempts, in one pass and without holding them all."""
-        rows = self._database.rows(
-            f"""SELECT {JOBS.columns}, {ATTEMPTS.columns} FROM jobs LEFT JOIN attempts ON jobs.id = job_id
-                WHERE run_id = ? ORDER BY jobs.id, number""",
-            self.id,
-        )
-        yield from group_attempts_by_job(rows)
+    def jobs_with_attempts(self, ids: Sequence[int] | None = None) -> Iterator[tuple[JobRecord, list[AttemptRecord]]]:
+        """Yield every job, or these in this order, with its attempts, in one pass and without holding them all."""
+        columns = f"{JOBS.columns}, {ATTEMPTS.columns}"
+        with_attempts = "LEFT JOIN attempts ON jobs.id = job_id"
+        if ids is None:
+            sql = f"SELECT {columns} FROM jobs {with_attempts} WHERE run_id = ? ORDER BY jobs.id, number"
+            yield from group_attempts_by_job(self._database.rows(sql, self.id))
+            return
+        chosen = "json_each(?) AS chosen CROSS JOIN jobs ON jobs.id = chosen.value"
+        sql = f"SELECT {columns} FROM {chosen} {with_attempts} ORDER BY chosen.key, number"
+        for start in range(0, len(ids), _JOBS_SORTED_AT_ONCE):
+            batch = json.dumps(ids[start : start + _JOBS_SORTED_AT_ONCE])
+            yield from group_attempts_by_job(self._database.rows(sql, batch))
 
     def failed_attempts_by_cause(self) -> dict[str, int]:
         """Count the attempts that failed, by cause, the most frequent first.

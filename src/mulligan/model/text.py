@@ -102,14 +102,23 @@ def listed(words: Iterable[str]) -> str:
 def align_columns(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: str = "  ") -> Iterator[str]:
     """Yield a table's lines, without the columns that are empty throughout. Those in `right` are aligned right."""
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(screen_width, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        padded = (
-            cell.rjust(width) if position in right else cell.ljust(width)
-            for position, (cell, width) in enumerate(zip(row, widths, strict=True))
-            if width
-        )
+        padded = []
+        for position, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            if width:
+                padding = " " * (width - screen_width(cell))
+                padded.append(padding + cell if position in right else cell + padding)
         yield indent + COLUMN_GAP.join(padded)
+
+
+def screen_width(text: str) -> int:
+    """Return how many columns of a terminal a printable text takes. A Chinese character takes two, an accent none."""
+    if text.isascii():
+        return len(text)
+    from unicodedata import combining, east_asian_width
+
+    return sum(2 if east_asian_width(character) in "WF" else 1 for character in text if not combining(character))
 
 
 def format_money(dollars: float) -> str:

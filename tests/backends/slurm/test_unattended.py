@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from support import MULLIGAN, until, wait_until
-from support.slurm_lab import pool
+from support.slurm_lab import pool, stand_in
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(300)]
 
@@ -35,3 +35,19 @@ def test_resume_in_a_slurm_job_with_a_bare_environment_submits_jobs_of_their_own
     project("resume")
     assert project.lines("seen") == ["100 none"]
     assert project.history("second", "cause") == [None]
+
+
+def test_status_asks_slurm_what_has_ended_and_its_ids_name_the_rows(project, slurm):
+    rows = {"each": ["quick", "slow"], "run": f"echo $item; [ $item = quick ] || {until('go')}", "pool": "cluster"}
+    project.jobs({"t": rows}, pools={"cluster": pool("ondemand")})
+    project("run", "jobs.yaml", "--once")
+    wait_until(lambda: "1 running, 1 ended" in project("status").stdout)
+    [slurm_id] = slurm.queue("%i")
+    assert f"t/slow  running  {slurm_id}  " in project("status", "--running").stdout
+
+    path = project.env["PATH"]
+    stand_in(project, "squeue", "echo 'squeue: error: Unable to contact slurm controller' >&2; exit 1")
+    assert "The backend could not be asked" in project("status").stdout
+    project.env["PATH"] = path
+    assert "Cancelled 1 job" in project("cancel", slurm_id).stdout
+    assert project.states()["t/slow"] == "cancelled"

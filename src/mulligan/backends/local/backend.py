@@ -132,6 +132,8 @@ class LocalBackend(Backend):
         for handle in handles:
             self._attempts[handle.key] = _TrackedAttempt(handle)
             self._reservations.take(handle.key, self._share_of(handle))
+        if self.context.is_read_only:  # The journals say all, and a greeting would change the supervisor's capacity.
+            return
         self._reconnect()
         if not self.context.unattended:
             # This controller will stay to choose what runs next, so it takes back the supervisor's queue.
@@ -347,11 +349,17 @@ class LocalBackend(Backend):
         """
         if attempt.started is not None or attempt.handle.backend_id is not None:
             return False
-        self._require_root()
-        if not claim_never_started(attempt.handle.log):
+        if not self._claim(attempt.handle.log):
             return False
         self._finish(Withdrawn(attempt.handle.key))
         return True
+
+    def _claim(self, log: str) -> bool:
+        """Claim an attempt's log before a supervisor can, or if read-only, only see whether that would work."""
+        if self.context.is_read_only:
+            return not os.path.isfile(log)
+        self._require_root()
+        return claim_never_started(log)
 
     def _reconcile_orphans(self, dead: list[SupervisorClient]) -> None:
         """Settle the attempts whose supervisor is dead, on another host or unknown, as far as their fate is certain."""
@@ -389,7 +397,11 @@ class LocalBackend(Backend):
         """Kill what is left of these attempts, and end each with this verdict once a call finds nothing of it."""
         snapshot = ProcessSnapshot()
         for attempt in attempts:
-            if snapshot.kill_attempt(attempt.handle.key, attempt.pid, attempt.started, attempt.cgroup):
+            traces = attempt.handle.key, attempt.pid, attempt.started, attempt.cgroup
+            if self.context.is_read_only:
+                if not snapshot.left_of(*traces):
+                    self._end_with(attempt, verdict)
+            elif snapshot.kill_attempt(*traces):
                 attempt.suspected_lost_at = attempt.suspected_lost_at or time.monotonic()
             else:
                 self._remove_container(attempt)

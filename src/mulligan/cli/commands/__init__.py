@@ -32,9 +32,9 @@ class _Subcommand(NamedTuple):
 _SUBCOMMANDS = {
     "run": _Subcommand("run", "Run a jobs file, a table or one command.", uses_backends=True),
     "check": _Subcommand("check", "Validate, and show what would run now and why.", uses_backends=True),
-    "status": _Subcommand("status", "Show how a run stands."),
+    "status": _Subcommand("status", "Show how a run stands.", uses_backends=True),
     "runs": _Subcommand("status", "List the runs."),
-    "why": _Subcommand("status", "Explain each attempt: its evidence, cause and decision."),
+    "why": _Subcommand("status", "Explain each attempt: its evidence, cause and decision.", uses_backends=True),
     "logs": _Subcommand("logs", "Print an attempt's output.", uses_backends=True),
     "retry": _Subcommand("retry", "Give jobs that gave up fresh budgets, and go on.", uses_backends=True),
     "resume": _Subcommand("resume", "Drive every unfinished run of this state directory.", uses_backends=True),

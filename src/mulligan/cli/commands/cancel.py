@@ -36,8 +36,8 @@ _EXPLAIN_AFTER = 2.0
 def cancel(jobs: tuple[str, ...], run_name: str | None, state: str | None) -> None:
     """Stop jobs, or the whole run.
 
-    JOB is a job, a table or a glob. `mulligan retry` brings them back. The exit status is 1 if one may still be
-    running.
+    JOB is a job, a table, a glob or a backend's id. `mulligan retry` brings them back. The exit status is 1 if one may
+    still be running.
 
     \b
     Examples:

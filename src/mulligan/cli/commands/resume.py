@@ -10,6 +10,7 @@ import subprocess
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from math import inf
 
 import click
@@ -24,10 +25,11 @@ from mulligan.cli.single.stdin import discard_spool, recorded_input
 from mulligan.cli.views import summary
 from mulligan.cli.views.progress import MessagesOnly, NamedProgress
 from mulligan.engine import saved_environment
-from mulligan.engine.backend_set import has_ended_unseen
 from mulligan.engine.controller import Mode
 from mulligan.engine.observer import Observer
 from mulligan.engine.open_run import OpenRun
+from mulligan.engine.probing import has_ended_unseen
+from mulligan.engine.refusals import notifying_of_refusal
 from mulligan.ledger.lease import busy_error, is_driven
 from mulligan.ledger.ledger import Ledger
 from mulligan.ledger.run_store import RunStore
@@ -79,7 +81,9 @@ def resume(
             store = ledger.store_of(choose_run(ledger, run_name))
             if accepted_fd is not None:
                 raise SystemExit(_control_detached(ledger, store, accepted_fd))
-            raise SystemExit(_control(ledger, store, once, quiet, in_batch_job))
+            with notifying_of_refusal("resume", lambda: nullcontext(store), terminal.say):
+                exit_status = _control(ledger, store, once, quiet, in_batch_job)
+            raise SystemExit(exit_status)
         records = unfinished_runs(ledger, run_name)
         if not run_name:
             require_nearby(ledger, records, "resume", state)
@@ -237,6 +241,6 @@ def _wait_for_local_attempts(store: RunStore, since: float) -> bool:
     """Wait until one of the local attempts that were launched since then has ended. Return False if there are none."""
     attempts = [each for each in store.live_attempts() if each.backend == "local" and each.created >= since]
     jobs = [(store.job_by_id(attempt.job_id), attempt) for attempt in attempts]
-    while jobs and not any(store.attempts(job)[-1].ended or has_ended_unseen(store, job, each) for job, each in jobs):
+    while jobs and not any(store.attempts(job)[-1].ended or has_ended_unseen(store, each) for job, each in jobs):
         time.sleep(_LOCAL_POLL_INTERVAL)
     return bool(jobs)

@@ -63,8 +63,8 @@ def retry(
 ) -> None:
     """Give jobs that gave up fresh budgets, and go on.
 
-    JOB is a job, a table or a glob. The default is all that failed, were cancelled or are held. The file is read again,
-    a bundle gets a new snapshot, and their dependants are unblocked.
+    JOB is a job, a table, a glob or a backend's id. The default is all that failed, were cancelled or are held.
+    The file is read again, a bundle gets a new snapshot, and their dependants are unblocked.
 
     \b
     Examples:

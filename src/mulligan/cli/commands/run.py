@@ -1,5 +1,9 @@
 """`mulligan run`."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import click
@@ -10,10 +14,16 @@ from mulligan.cli.foreground import COMMAND_LINE, RunOptions, drive_jobs
 from mulligan.cli.terminal import say
 from mulligan.cli.views.progress import LineProgress
 from mulligan.engine.open_run import OpenRun, read_plan
+from mulligan.engine.refusals import notifying_of_refusal
+from mulligan.engine.runs import identity_of
+from mulligan.ledger.directory import STATE_DIRECTORY
 from mulligan.ledger.ledger import Ledger, state_directory_for
+from mulligan.ledger.run_store import RunStore
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import PlanSource
 from mulligan.model.states import GAVE_UP
+
+_STDIN = 0
 
 
 @click.command(cls=options.PlanCommand)
@@ -45,7 +55,26 @@ def run(slots: int | None, fresh: bool, state: str | None, **flags: Any) -> None
         raise SystemExit(_run_single_command(source, state_directory, run_options, fresh))
     if run_options.stream:
         raise InputError("--stream is for a single command. To watch a job, use `mulligan logs JOB --follow`.")
-    raise SystemExit(_run_jobs(source, state_directory, run_options, slots, fresh))
+    is_unattended = run_options.once or not os.isatty(_STDIN)
+    open_last_run = partial(_last_run_of, source, state)
+    with notifying_of_refusal("run", open_last_run, say) if is_unattended else nullcontext():
+        exit_status = _run_jobs(source, state_directory, run_options, slots, fresh)
+    raise SystemExit(exit_status)
+
+
+@contextmanager
+def _last_run_of(source: PlanSource, state: str | None) -> Iterator[RunStore | None]:
+    """Open the latest run of a jobs file or table that may be unreadable or gone, with the same params if one has."""
+    beside = os.path.join(os.path.dirname(os.path.join(source.directory, source.file or "")), STATE_DIRECTORY)
+    directory = state or (beside if source.file else state_directory_for(source))
+    if not Ledger.exists_in(directory):
+        yield None
+        return
+    with Ledger(directory, read_only=True) as ledger:
+        runs = ledger.runs_of(identity_of(source, ledger.directory))
+        alike = [run for run in runs if source.params.items() <= run.source.params.items()]
+        latest = max(alike or runs, key=lambda run: run.driven, default=None)
+        yield ledger.store_of(latest) if latest and not ledger.original else None
 
 
 def _run_single_command(source: PlanSource, state_directory: str, run_options: RunOptions, fresh: bool) -> int:

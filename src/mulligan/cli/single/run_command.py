@@ -9,11 +9,11 @@ from mulligan.cli.single.stdin import CommandInput, current_input, discard_spool
 from mulligan.cli.terminal import format_time, say
 from mulligan.cli.views import status
 from mulligan.engine import runs
-from mulligan.engine.backend_set import has_ended_unseen
 from mulligan.engine.controller import Mode
 from mulligan.engine.observer import Observer
 from mulligan.engine.open_run import OpenRun, RunInterrupted
 from mulligan.engine.operations import cancel_run
+from mulligan.engine.probing import has_ended_unseen
 from mulligan.engine.results.files import program_digest
 from mulligan.engine.variables import Variables, environment_digest
 from mulligan.ledger.ledger import Ledger
@@ -107,7 +107,7 @@ def _report_outcome(run: OpenRun, relay: OutputRelay, job: JobRecord, last: Atte
 def _is_live(store: RunStore) -> bool:
     """Return whether an orphan's attempt is really still queued or running."""
     attempts = store.live_attempts()
-    return any(not has_ended_unseen(store, store.job_by_id(attempt.job_id), attempt) for attempt in attempts)
+    return any(not has_ended_unseen(store, attempt) for attempt in attempts)
 
 
 def _close_orphan(store: RunStore, plan: Plan, options: RunOptions) -> None:

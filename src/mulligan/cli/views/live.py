@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mulligan import debug
-from mulligan.cli.terminal import align_columns
+from mulligan.cli.terminal import STDERR, align_columns, size
 from mulligan.ledger.documents import describe_counts
 from mulligan.ledger.records import AttemptRecord, JobRecord
 from mulligan.model.resources import format_duration
@@ -25,6 +25,7 @@ from mulligan.model.text import printable
 _REDRAW_INTERVAL = 0.2
 _MAX_ATTEMPTS_SHOWN = 8
 _BAR_WIDTH = 24
+_MIN_BAR_WIDTH = 8
 
 
 class LiveView:
@@ -35,7 +36,13 @@ class LiveView:
 
     def __init__(self, run_name: str) -> None:
         self._run_name = run_name
-        self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
+        self._live = Live(
+            console=Console(stderr=True),
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            vertical_overflow="crop",
+        )
         self._lock = RLock()  # The backends' threads print the debug log while the controller's thread redraws.
         self._exit_stack = ExitStack()
         self._started_at = time.monotonic()
@@ -63,16 +70,27 @@ class LiveView:
         if now - self._drawn_at < _REDRAW_INTERVAL:
             return
         self._drawn_at = now
-        heading = Table.grid(padding=(0, 1))
-        heading.add_row(
-            Text(printable(self._run_name), "bold"),
-            ProgressBar(counts.total() or 1, sum(counts[state] for state in ENDED), width=_BAR_WIDTH),
-            Text(f"{describe_counts(counts)} ({format_duration(int(now - self._started_at))})"),
-        )
-        rows = [_attempt_row(job, attempt) for job, attempt in islice(live, _MAX_ATTEMPTS_SHOWN)]
-        lines = [Text(line, "dim", no_wrap=True, overflow="ellipsis") for line in align_columns(rows)]
+        width, height = size(STDERR)
+        heading = self._heading(counts, now - self._started_at, width)
         with self._lock, suppress(OSError):
+            console = self._live.console
+            console.size = width, height
+            room = height - 1 - len(console.render_lines(heading))
+            rows = [_attempt_row(*pair) for pair in islice(live, max(0, min(room, _MAX_ATTEMPTS_SHOWN)))]
+            lines = [Text(line, "dim", no_wrap=True, overflow="ellipsis") for line in align_columns(rows)]
             self._live.update(Group(heading, *lines), refresh=True)
+
+    def _heading(self, counts: Counter[JobState], seconds: float, width: int) -> Table | Text:
+        """Return the run's name, a bar and the counts. In a narrow terminal the bar shrinks, and then goes."""
+        name = Text(printable(self._run_name), "bold")
+        name.truncate(max(1, width // 3), overflow="ellipsis")
+        words = Text(f"{describe_counts(counts)} ({format_duration(int(seconds))})")
+        bar_width = min(_BAR_WIDTH, width - name.cell_len - words.cell_len - 2)
+        if bar_width < _MIN_BAR_WIDTH:
+            return Text.assemble(name, " ", words)
+        heading = Table.grid(padding=(0, 1))
+        heading.add_row(name, ProgressBar(counts.total() or 1, sum(counts[state] for state in ENDED), bar_width), words)
+        return heading
 
 
 def _attempt_row(job: JobRecord, attempt: AttemptRecord) -> list[str]:

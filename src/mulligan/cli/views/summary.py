@@ -1,11 +1,13 @@
 """The summary of a run: how it stands, what gave up and why, and what to type next."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from mulligan.cli import terminal
 from mulligan.cli.hints import Hints
+from mulligan.cli.views.live_jobs import LiveJobs
 from mulligan.engine.checkpoints import describe_own_checkpoints
+from mulligan.engine.probing import Probe
 from mulligan.ledger import documents
 from mulligan.ledger.documents import FailureGroup
 from mulligan.ledger.lease import is_driven
@@ -27,8 +29,27 @@ def show(store: RunStore, hints: Hints, max_cost: float | None) -> None:
     show_details(store, hints)
 
 
-def show_headline(store: RunStore) -> None:
-    """Print one line with the run's state, what it has spent, and its counts of jobs."""
+def show_live_headline(store: RunStore, live: LiveJobs) -> None:
+    """Print the headline with the counts as they are now, and if the run has no controller, how those are known."""
+    show_headline(store, live.total_counts())
+    if not lacks_controller(store, store.run()):
+        return
+    line = "No controller is driving it now."
+    if ended := live.ended():
+        failed = sum(1 for _, attempt in ended if attempt.cause)
+        outcome = f"{failed:,} in failure" if failed else "none in failure"
+        line += f" {plural(len(ended), 'attempt has', 'attempts have')} ended since it had one, {outcome}."
+    terminal.show(line)
+    if live.probe.trouble:
+        terminal.show(describe_probe_trouble(live.probe))
+
+
+def describe_probe_trouble(probe: Probe) -> str:
+    return f"The backend could not be asked, so attempts shown as live may have ended. {probe.trouble}"
+
+
+def show_headline(store: RunStore, counts: Mapping[str, int] | None = None) -> None:
+    """Print one line with the run's state, what it has spent, and its counts of jobs, by default the ledger's."""
     run = store.run()
     spent = format_duration(max(0, (run.ended or time.time()) - run.created))
     if cost := store.cost():
@@ -36,8 +57,8 @@ def show_headline(store: RunStore) -> None:
     title = f'Run "{run.name}"{documents.describe_values(run.source.params, run.source.arguments)}'
     subject = title if run.ended else f"{title} is"
     state = "unfinished" if lacks_controller(store, run) else run.state
-    counts = documents.describe_counts(documents.count_states(store))
-    terminal.show_headline(subject, state, f" after {spent}: {counts}")
+    jobs = documents.describe_counts(counts or documents.count_states(store))
+    terminal.show_headline(subject, state, f" after {spent}: {jobs}")
 
 
 def show_details(store: RunStore, hints: Hints) -> None:

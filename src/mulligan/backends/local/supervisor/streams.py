@@ -262,6 +262,20 @@ def send_to_server(fd: int) -> None:
     os.close(os.dup(fd))
 
 
+def position_at(fd: int, offset: int) -> int:
+    """Return the position that `read_next_chunk` takes for an offset in a log's file."""
+    gap = _find_gap(fd) if offset > LOG_START_BYTES else None
+    if gap is None:
+        return offset
+    is_in_mark = offset < LOG_START_BYTES + gap.end()
+    return LOG_START_BYTES if is_in_mark else offset + int(gap[1]) - gap.end()
+
+
+def _find_gap(fd: int) -> re.Match[bytes] | None:
+    """Find the mark that a log has in place of its middle, if that was cut out."""
+    return re.match(_GAP_PATTERN, os.pread(fd, _MAX_GAP_MARK_BYTES, LOG_START_BYTES))
+
+
 def read_next_chunk(fd: int, position: int, max_bytes: int) -> tuple[bytes, int]:
     """Return a log's next bytes and the position after them, for a reader that follows it as it grows.
 
@@ -271,7 +285,7 @@ def read_next_chunk(fd: int, position: int, max_bytes: int) -> tuple[bytes, int]
         chunk = os.pread(fd, min(max_bytes, LOG_START_BYTES - position), position)
         return chunk, position + len(chunk)
     offset = position
-    gap = re.match(_GAP_PATTERN, os.pread(fd, _MAX_GAP_MARK_BYTES, LOG_START_BYTES))
+    gap = _find_gap(fd)
     if gap:
         cut_bytes = int(gap[1])
         end_of_gap = LOG_START_BYTES + cut_bytes

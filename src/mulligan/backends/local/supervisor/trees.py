@@ -176,17 +176,21 @@ class ProcessSnapshot:
             found.extend(child for child in self._by_parent[pid] if child not in found)
         return found
 
+    def left_of(self, key: str, leader: int | None, started: float | None, cgroup_path: str | None) -> set[int]:
+        """Return the processes that are left of an attempt whose supervisor has gone."""
+        session = leader if leader and self._is_attempts_session(key, leader, started or 0) else None
+        left = set(self.members(key, session))
+        if cgroup_path:
+            left.update(Cgroup(cgroup_path).pids())
+        return left - {os.getpid()}
+
     def kill_attempt(self, key: str, leader: int | None, started: float | None, cgroup_path: str | None) -> bool:
         """Kill what is left of an attempt whose supervisor cannot, and return whether there was anything.
 
         The controller does this so that a retry never runs beside the attempt before it.
         """
-        session = leader if leader and self._is_attempts_session(key, leader, started or 0) else None
-        victims = set(self.members(key, session))
-        if cgroup_path:
-            victims.update(Cgroup(cgroup_path).pids())
         has_killed = False
-        for victim in victims - {os.getpid()}:
+        for victim in self.left_of(key, leader, started, cgroup_path):
             with suppress(OSError):
                 os.kill(victim, signal.SIGKILL)
                 has_killed = True
