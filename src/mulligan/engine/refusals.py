@@ -15,12 +15,12 @@ import msgspec
 from msgspec import Struct
 
 from mulligan.engine.secrets import safe_text
-from mulligan.ledger.layout import replace_file
 from mulligan.ledger.records import source_of
 from mulligan.ledger.run_store import RunStore
 from mulligan.model.commands import strict_shell
 from mulligan.model.errors import InputError, StateError
 from mulligan.model.text import mask
+from mulligan.private_files import replace_file
 
 _HOOK_FILE = "notify.json"
 _LOG_FILE = "refused.log"
