@@ -87,3 +87,9 @@ def test_a_job_written_out_takes_little_memory(project):
         assert tracemalloc.get_traced_memory()[1] / 2000 < 2100
     finally:
         tracemalloc.stop()
+
+
+def test_too_many_written_jobs_are_refused_before_any_is_read(project, refusal, monkeypatch):
+    monkeypatch.setattr(limits, "JOBS", 2)
+    message = refusal(project.load, "jobs:\n  a: {no_such_key: x}\n  b: {run: x}\n  c: {run: x}\n")
+    assert message.endswith(":4: this passes the limit of 2 jobs. Split the run.")

@@ -117,7 +117,7 @@ class DependencyGraph:
             line = self._lines[owner].item
             problem = f"the name {quoted(name)} is already taken by {quoted(owner)}, on line {line}. Rename one."
         elif len(self.jobs) >= limits.JOBS:
-            problem = f"this passes the limit of {limits.JOBS:,} jobs. Split the run."
+            problem = limits.TOO_MANY_JOBS.format(limits.JOBS)
         elif self._edges > limits.DEPENDENCIES:
             problem = _too_many_dependencies()
         else:

@@ -210,8 +210,10 @@ def _checked_keys(root: YamlNode, may_be_empty: bool) -> dict[str, YamlNode]:
             raise node.unknown_key_error("at the top of the file", TOP_KEYS, advice)
         if node.value is not None:
             keys[name] = node
-    has_jobs = "jobs" in keys and keys["jobs"].mapping("{hello: {run: echo hello}}")
-    if not (has_jobs or may_be_empty):
+    jobs = keys["jobs"].mapping("{hello: {run: echo hello}}") if "jobs" in keys else {}
+    if len(jobs) > limits.JOBS:  # The graph would refuse them too, but only after reading each.
+        raise list(jobs.values())[limits.JOBS].error(limits.TOO_MANY_JOBS.format(limits.JOBS))
+    if not (jobs or may_be_empty):
         raise keys.get("jobs", root).error(f"there are no jobs in this file. The smallest is `{_SMALLEST_FILE}`.")
     if "bundle" in keys:
         bundle_only = YamlNode({"bundle": keys["bundle"]}, "defaults", root.file, keys["bundle"].line)

@@ -5,6 +5,7 @@ from mulligan.model.resources import MIB
 JOBS_FILE_BYTES = 64 * MIB
 TABLE_BYTES = 256 * MIB  # For a workbook, this is its size once unzipped.
 JOBS = 1_000_000
+TOO_MANY_JOBS = "this passes the limit of {:,} jobs. Split the run."
 DEPENDENCIES = 10_000_000
 SECTIONS = 1_000
 COLUMNS = 1_000
