@@ -1,6 +1,7 @@
 """`mulligan simulate`: its scenarios, and its replays of traces and past runs."""
 
 import json
+import signal
 
 import pytest
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from mulligan.simulation.memory import MemoryUse, resizes
 from mulligan.simulation.replay import read_trace
 from mulligan.simulation.scenarios import scenario
 from mulligan.simulation.workload import Lifetimes, Task, Workload
-from support import allocate
+from support import allocate, wait_until
 
 G = 1 << 30
 SCATTER = 1.03  # One seed wanders by a few percent around the mean that the targets are for.
@@ -183,3 +184,13 @@ def test_a_past_run_is_replayed(project):
     rows = {line.split()[0]: line.split()[1] for line in project("simulate").stdout.splitlines()[3:12]}
     assert (rows["blind-spot"], rows["mulligan"]) == ("0.00%", "100.00%")
     assert 'Did you mean "calm"' in project("simulate", "clam", expect=2).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_no_worker_outlives_the_command(project, number):
+    command = project.start("simulate", "bad-day", "--seeds", "50", "--policy", "mulligan")
+    wait_until(lambda: len(project.processes()) > 1)
+    command.send_signal(number)
+    command.wait()
+    wait_until(lambda: not project.processes())

@@ -4,8 +4,8 @@
     scenarios    workloads that are made up
     replay       workloads that are read from a Nextflow trace or a past run
     cluster      a backend and a clock that put the Simulator under the real engine
-    driving      runs a workload through that engine
     comparison   models of other tools' policies, which meet the same luck, and the figures for each policy
+    workers      processes that play several policies at once
 
 A task is a job as the simulation knows it, with the true needs and faults that no policy is told.
 """

@@ -6,6 +6,7 @@ Every policy's bill is compared with that of an oracle, which knows what each ta
 
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from functools import partial
 from heapq import heappop, heappush
 from math import ceil
@@ -188,18 +189,23 @@ class PolicyResult(Struct, frozen=True):
     killed: float  # The share of jobs that ever ran out of memory.
 
 
-def compare(workloads: Sequence[Workload], policies: Sequence[str]) -> list[PolicyResult]:
-    """Run every workload under each policy, and return each policy's figures as means over the workloads."""
+def compare(workloads: Sequence[Workload], policies: Sequence[str], pool: Executor | None = None) -> list[PolicyResult]:
+    """Run every workload under each policy, and return each policy's figures as means over the workloads.
+
+    Each run has its own seeded luck, so the figures are the same whether or not a pool runs them side by side.
+    """
     oracle_bills = [_oracle_bills(workload) for workload in workloads]
+    map_calls = pool.map if pool else map
+    by_policy = [map_calls(partial(_figures_of, policy), workloads, oracle_bills) for policy in policies]
     results = []
-    for policy in policies:
-        per_workload = [
-            _measure(_run_policy(workload, policy), bills)
-            for workload, bills in zip(workloads, oracle_bills, strict=True)
-        ]
+    for policy, per_workload in zip(policies, map(list, by_policy), strict=True):
         means = {name: _mean([figures[name] for figures in per_workload]) for name in per_workload[0]}
         results.append(convert({"policy": policy, **means}, PolicyResult))
     return results
+
+
+def _figures_of(policy: str, workload: Workload, oracle_bills: dict[int, float]) -> dict[str, float | None]:
+    return _measure(_run_policy(workload, policy), oracle_bills)
 
 
 def _run_policy(workload: Workload, policy: str) -> Simulator:

@@ -14,6 +14,7 @@ from mulligan.model.text import did_you_mean, plural
 from mulligan.simulation import scenarios
 from mulligan.simulation.comparison import BASELINES, POLICIES, PolicyResult, compare
 from mulligan.simulation.replay import read_run, read_trace
+from mulligan.simulation.workers import worker_pool
 from mulligan.simulation.workload import DEFAULT_JUMP_SHARE, DEFAULT_REFUSAL_SHARE, Lifetimes, Workload
 
 _HEADER = ("POLICY", "FINISHED", "COST", "VS ORACLE", "TIME", "ATTEMPTS", "IDLE MEMORY", "OOM-KILLED")
@@ -73,7 +74,8 @@ def simulate(
         replace(workload, slots=slots or workload.slots, jump_share=jumps, refusal_share=refusals)
         for workload in workloads
     ]
-    results = compare(workloads, policies or POLICIES)
+    with worker_pool() as pool:
+        results = compare(workloads, policies or POLICIES, pool)
     jobs = len(workloads[0].tasks)
     if as_json:
         terminal.show_json({"workload": name, "jobs": jobs, "seeds": list(all_seeds)}, policies=map(asdict, results))
