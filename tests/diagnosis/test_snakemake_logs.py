@@ -88,3 +88,12 @@ def test_an_exception_in_a_run_block_is_known_by_its_type_message_and_line():
     assert (failure(24).cause, failure(24).evidence) == ("error", "KeyError: 'MemoryError'")
     assert failure(24).fingerprint != failure(25).fingerprint
     assert diagnosis_of('RuleException:\nMemoryError in file "/w/Snakefile", line 3.\n').cause == "memory"
+
+
+def test_a_rule_that_failed_on_a_cluster_is_named():
+    log = (
+        "Building DAG of jobs...\nJob stats:\njob  count\n---  ---\nalign  1\ntotal  1\n"
+        "Reason: Missing output files: a.bam\nSubmitted job 3 with external jobid '77'.\n"
+        "Error in rule align:\n    jobid: 3\n    cluster_jobid: 77\nremoved all locks\n"
+    )
+    assert (diagnosis_of(log).cause, diagnosis_of(log).evidence) == ("error", "Error in rule align")

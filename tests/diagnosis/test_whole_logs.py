@@ -53,6 +53,8 @@ def test_each_case_gets_its_cause_and_its_line(case):
         RESULTS + "Norm of error: 2.6e-04\n",
         "Namespace(out_of_memory='skip')\n" + RESULTS,
         "wandb: Currently logged in as: ana. Use `wandb login --relogin` to force relogin\n" + RESULTS,
+        "(file tmp/a.dta not found)\n" + "0.25 0.75\n" * 6,
+        "DEBUG Session - Script base path does not exist: /w/bin\n" + "0.25 0.75\n" * 6,
         WORK + "Name    State    Time limit\nfit     ended    05:00:00\n",
     ],
 )
@@ -66,6 +68,7 @@ def test_a_log_that_explains_nothing_is_unknown(log):
     [
         (NO_MODULE, "config"),
         (NO_MODULE + BUG, "error"),
+        ("cannot open /home/INFO8010/a.py: No such file or directory\n", "config"),
         ("run.sh: line 2: nvidia-smi: command not found\n" + BUG, "error"),
         (BUG + "Job ID,Time limit,Node fail\n4,1:00,0\n", "error"),
         (WORK + 'Traceback (most recent call last):\n  File "a.py", line 3, in f\n    raise Odd(1)\nOdd: 1\n', "error"),
@@ -161,6 +164,18 @@ def test_a_program_s_failure_outranks_what_it_left_behind(failure, aftermath):
 
 def test_a_missing_file_explains_the_complaint_that_introduces_it():
     assert read("Error: the model was not set up\n" + NO_FILE).cause == "config"
+
+
+@pytest.mark.parametrize(
+    ("log", "line"),
+    [
+        ("Error in f(x) : bad type\nWarning messages:\n1: a\n2: In rm(a) : object 'a' not found\n", "bad type"),
+        ("FileNotFoundError: Caught it in DataLoader worker process 3.\nOriginal " + NO_FILE, "fit.pt"),
+        (NO_PEER + "During handling of the above exception, another one occurred:\nKeyboardInterrupt\n", "Keyboard"),
+    ],
+)
+def test_the_line_that_ended_the_program_is_quoted(log, line):
+    assert line in read(log).evidence
 
 
 def test_a_missing_file_counts_after_an_exception_that_was_got_past():

@@ -38,7 +38,8 @@ _PLATFORM_PRECEDENCE = [
 ]
 
 # How the line that joins two exceptions begins.
-_CAUSED_BY = ("Caused", "Original", "-- Process")  # Java, PyTorch and others: the later exception caused the earlier.
+_PASSED_ON = ("Original", "-- Process")  # PyTorch: the earlier exception only passes on a worker's.
+_CAUSED_BY = ("Caused", *_PASSED_ON)  # Java and others: the later exception caused the earlier.
 _RAISED_FROM = "The above"  # Python: the earlier exception caused the later.
 _RAISED_WHILE_HANDLING = "During"  # Python: the earlier exception was caught, and the later is the failure.
 
@@ -180,7 +181,8 @@ def _is_better_root(later: Finding, earlier: Finding, lines: list[str]) -> bool:
         # Programs log a failed request and go on, but they do not go on from their last traceback.
         return earlier.cause is Cause.TRANSIENT and later.overrides and _starts_new_traceback(earlier, later, lines)
     link = _chain_link(earlier, later, lines)
-    return bool(link) and (earlier.cause is not Cause.TRANSIENT or link.startswith(_CAUSED_BY))
+    hides_network_failure = earlier.cause is Cause.TRANSIENT and later.cause is not Cause.CANCELLED
+    return bool(link) and (not hides_network_failure or link.startswith(_CAUSED_BY))
 
 
 def _are_one_report(earlier: Finding, later: Finding) -> bool:
@@ -198,6 +200,8 @@ def _is_more_exact(later: Finding, earlier: Finding, lines: list[str]) -> bool:
     """Tell whether the later of two findings with one cause says more."""
     if later.cause is Cause.ERROR:
         return _chain_link(earlier, later, lines).startswith((*_CAUSED_BY, _RAISED_WHILE_HANDLING))
+    if _chain_link(earlier, later, lines).startswith(_PASSED_ON):
+        return True
     return earlier.advice is None and later.advice is not None
 
 

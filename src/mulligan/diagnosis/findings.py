@@ -174,7 +174,7 @@ def _discount_if_mild(finding: Finding, lines: list[str]) -> None:
         return
     next_line = lines[finding.index + 1] if finding.index + 1 < len(lines) else ""
     finding.is_mild = is_warning(lines, finding.index) or is_retrying(line) or _promises_recovery(next_line)
-    if finding.weight < Weight.CLEAR and is_routine_record(line):
+    if (finding.weight < Weight.CLEAR or finding.cause is Cause.CONFIG) and is_routine_record(line):
         finding.weight = Weight.NONE
     is_general = finding.weight is Weight.COMPLAINT or (finding.cause is Cause.CONFIG and finding.weight < Weight.CLEAR)
     if is_general and is_warning(lines, finding.index):

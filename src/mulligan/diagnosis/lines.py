@@ -45,13 +45,15 @@ _JSON_MESSAGE = re.compile(r'"(?:msg|message|err|error|event|log)": ?"((?:\\.|[^
 
 # A log level. The group `mild` holds those below an error.
 _LEVEL = re.compile(
-    r"""(?x) (?P<mild> \b(?:WARN(?:ING)?|[Ww]arn(?:ing)?(?=[:\]"(]|\ in\ |\t|\ msg)|INFO|DEBUG|NOTICE
+    r"""(?x) (?P<mild> \b(?:WARN(?:ING)?|[Ww]arn(?:ing)?(?=[:\]"(]|\ in\ |\t|\ msg)|(?:INFO|DEBUG|NOTICE)\b
             |[Nn]ote:|NOTE:|(?i:hint|tip):)
         | \wWarning: | \b(?:level=|"level":\ ?"?)(?:info|debug|[1-4]0) | ^\[?[WI]\d{0,4}[ :] | :\ [WI]\ \w++/ )
     | \b(?:ERROR|FATAL|CRITICAL|SEVERE|[Ee]rror|[Ff]atal)\b | \w(?:Error|Exception)\b"""
 )
 # A line that announces a warning in the next line, as R's and Python's do.
 _WARNING_FOLLOWS = re.compile(r"Warning(?: messages?| in .*)?:$|Exception ignored (?:in|on)")
+# What names no level and yet is no error: one of R's numbered warnings, or a remark in brackets.
+_ASIDE = re.compile(r"\d++: In \S.* : \S|\([a-z][^()]*+\)\s*+$")
 _PYTHON_WARNING = re.compile(r"\S+:\d++: \w*Warning: ")
 # How Python introduces the traceback of an exception that does not stop the program.
 _IGNORED_TRACEBACK = ("Exception ignored", "Error in atexit", "--- Logging error")
@@ -61,7 +63,7 @@ _SET_UP = re.compile(
     | ModuleCmd_\w++\.c | .{0,40}Unable\ to\ locate\ a\ modulefile | (?:mkdir|ln):\ .*File\ exists$
     | (?:rm|rmdir|chmod|chown|tput|stty):\ (?!.*(?:space|quota|Input/output|Stale))
     | .{0,120}\b(?:module|conda|(?:de)?activate|nvidia-smi):\ (?:command\ not\ found|No\ such\ file)
-    | \w+Error:\ .*'conda\ activate' | .{0,40}Could\ not\ find\ conda\ environment
+    | .{0,80}'conda\ (?:activate|init)' | .{0,40}Could\ not\ find\ conda\ environment
     | .{0,40}(?:couldn't\ chdir|getcwd).*No\ such\ file"""
 )
 _NORMAL_END = re.compile(
@@ -77,7 +79,8 @@ _CARRYING_ON = re.compile(
     r"""(?ix) \b(?:fall(?:ing|s)?[ -]?back\ (?:to|on)|continuing|ignoring|ignored\b(?!\ in)|skipping|non-?fatal|harmless
     | safely\ ignore|recovered|resum(?:ing|ed)|restored\ from|(?:reducing|halving|lowering)\ (?:the\ )?batch
     | (?:switching|reverting)\ to|(?:with|using|trying)\ (?:a\ )?smaller|spilling\ to|splitting\ (?:the\ )?batch
-    | proceeding|using\ .{1,30}\ instead|not\ a\ failure|previous\ (?:attempt|run|job))"""
+    | proceeding|using\ .{1,30}\ instead|not\ a\ failure|will\ be\ disabled
+    | previous\ (?:attempt|run|job))"""
 )
 _LOST_WORK = re.compile(r"(?i)kill|restart|retry|ran out|lost|died|fail|abort|terminat")
 _RECOVERY = re.compile(r"(?i)\b(?:succeeded|recovered|reconnected)\b")
@@ -205,7 +208,7 @@ def quote(line: str, position: int = 0) -> str:
 def is_warning(lines: list[str], index: int) -> bool:
     """Tell whether a line is less than an error, going by the first log level that it names or by the lines before."""
     line = lines[index]
-    if line.startswith(_IGNORED_TRACEBACK):
+    if line.startswith(_IGNORED_TRACEBACK) or _ASIDE.match(line):
         return True
     level = _LEVEL.search(line, 0, _LEVEL_WITHIN)
     if level and level["mild"]:

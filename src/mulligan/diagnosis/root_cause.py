@@ -37,7 +37,7 @@ _OBJECTION = re.compile(
 # Two lines of one sentence, which was wrapped to fit a terminal.
 _WRAPPED_SENTENCE = re.compile(r"[A-Z][^:\n]{58,78}[a-z,]\n[a-z]++ [^:\n]*?\.(?: |$)")
 # A line whose message is in the next: a bare "*** ERROR ***", or MATLAB's, which names only the function.
-_ERROR_HEADING = re.compile(r"(?i:\W*+(?:(?:\w++ )?error(?: message)?\W*+)++)|Error using ++\S++(?: \(line \d++\))?")
+_ERROR_HEADING = re.compile(r"(?i:\W*+(?:(?:[a-z]++ )?error(?: message)?\W*+)++)|Error using ++\S++(?: \(line \d++\))?")
 
 
 class RootCause(Struct, frozen=True):

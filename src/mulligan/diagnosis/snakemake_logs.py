@@ -23,10 +23,11 @@ _SHELL_FIELD = re.compile(
     r" ++\((?:one of the )?commands? exited with non-zero[^\n]*+"
 )
 _JOB_FIELD = re.compile(
-    r" ++(?:input|output|log|jobid|benchmark|reason|wildcards|priority|threads|resources|conda-env): .*"
+    r" ++(?:input|output|log|jobid|benchmark|reason|wildcards|priority|threads|resources|conda-env|cluster_jobid): .*"
     r"| ++message: None"
 )
 _JOB_HEADING = re.compile(r" *+(?:(?:local)?(?:rule|checkpoint)|Error in rule) [\w.]++:")
+_JOB_COUNTS = re.compile(r"(?m)^Job (?:stats|counts):\n(?:[^\n:]++\n)*?(?:total\s[\d ]++|\t\d++)$")
 _BANNER = re.compile(r"(?m)^SNAKEMAKE\n=++\n(?:  [A-Z].*+\n)*+")
 _REMOVED_OUTPUTS = re.compile(r"(?m)^Removing output files of failed job .*+\n.*+")
 _EXCEPTION = re.compile(
@@ -35,6 +36,8 @@ _EXCEPTION = re.compile(
 )
 _CHATTER = re.compile(
     r"""(?x) \ *+\[\w{3}\ \w{3}\ [ \d]\d\ [\d:]{8}\ \d{4}\] | ={8,80} | Shell\ command:.*+
+    | \ *+[Rr]eason:\ (?:Missing\ output|Input\ files|Updated\ input).*+
+    | (?:Activating\ (?:conda|singularity)|Submitted\ job\ \d|Checking\ status\ of|Cleanup\ job|Job\ failed,\ going).*+
     | Logfile\ .*(?::|:\ empty\ file|\ not\ found\.|\ is\ not\ a\ text\ file\.)
     | (?:Building\ DAG\ of\ jobs|Select\ jobs\ to\ execute|Execute\ \d++\ jobs)\.\.\.
     | (?:Using\ shell|Provided\ (?:cores|resources)|Elapsed\ time|Complete\ log(?:\(s\))?|host):\ .*+
@@ -53,13 +56,13 @@ def rule_status(text: str) -> int | None:
 
 
 def without_snakemake(text: str) -> str:
-    """Return a cleaned log with only what the rules printed, and then a line if a command failed."""
+    """Return a cleaned log with only what the rules printed, and a line for any that failed."""
     if not any(hint in text for hint in _HINTS):
         return text
     has_failed_command = rule_status(text) is not None
     for field in list(_SHELL_FIELD.finditer(text))[-_MAX_COMMANDS:]:
         text = text.replace(f"Shell command: {field['command']}\n", "")
-    for pattern in _BANNER, _FAILED_COMMAND, _SHELL_FIELD, _REMOVED_OUTPUTS:
+    for pattern in _BANNER, _JOB_COUNTS, _FAILED_COMMAND, _SHELL_FIELD, _REMOVED_OUTPUTS:
         text = pattern.sub("", text)
     text = _EXCEPTION.sub(r'  File "\g<file>", line \g<line>\n\g<name>: ', text.replace(_SUMMARY, ""))
     kept = []
@@ -67,7 +70,9 @@ def without_snakemake(text: str) -> str:
     for line in text.split("\n"):
         is_heading = bool(_JOB_HEADING.fullmatch(line))
         is_in_job = is_heading or (is_in_job and line.startswith(" "))
-        if not (is_heading or _CHATTER.fullmatch(line) or (is_in_job and _JOB_FIELD.fullmatch(line))):
+        if is_heading and "Error in rule" in line and not has_failed_command:
+            kept.append(line.rstrip(":"))  # Nothing else may say that the rule failed, as when it ran on a cluster.
+        elif not (is_heading or _CHATTER.fullmatch(line) or (is_in_job and _JOB_FIELD.fullmatch(line))):
             kept.append(line)
     if has_failed_command:
         kept.append("the rule's command exited with a non-zero status")
