@@ -54,7 +54,7 @@ def test_rows_that_gave_up_get_a_guess_from_which_retries_find_the_rest(project,
     table(project, needs, {"memory": "40M"}, retry=retry)
     project("run", "jobs.yaml", expect=1)
     story, resources = advice(project, "fit/r1")
-    assert "ask for more than 80M of memory" in story
+    assert "ask for more than 80M" in story
     assert "2 of 4 jobs ran out of memory" in story
     table(project, needs, resources)
     assert failures_of_next_run(project) == ["memory"] * 2

@@ -1,4 +1,5 @@
 import random
+from itertools import pairwise
 
 import pytest
 
@@ -74,7 +75,14 @@ def test_a_running_row_that_has_grown_needs_more_than_it_had(recorded):
     recorded.job("fit/a", {"peak_memory": GIB})
     recorded.job("fit/b", {"memory": 8 * GIB, "grown": (growth,), "ended": None}, state=JobState.RUNNING)
     [change] = suggest_changes(recorded.snapshot())
-    assert (change.more_than, change.setting) == ("4G of memory", "memory: 8G")
+    assert (change.more_than, change.setting) == ("4G", "memory: 8G")
+
+
+def test_memory_that_was_gained_only_as_a_precaution_is_not_advised(recorded):
+    sizes = [Resources(memory=size * GIB) for size in (4, 8, 16, 32)]
+    growths = tuple(Growth(recorded.started_at, before, after) for before, after in pairwise(sizes))
+    recorded.job("fit", {"memory": 32 * GIB, "grown": growths, "peak_memory": 7.5 * GIB, "took": 1})
+    assert advice(recorded) == [("Raise", "fit", "memory: 12G")]
 
 
 def test_a_job_that_resumed_needs_the_time_of_all_its_attempts(recorded):
@@ -114,7 +122,7 @@ def test_advice_stays_within_the_pool(recorded, most, setting):
     recorded.most = Resources(memory=most)
     recorded.job("fit", KILLED)
     [change] = suggest_changes(recorded.snapshot())
-    assert (change.more_than, change.setting) == ("4G of memory", setting)
+    assert (change.more_than, change.setting) == ("4G", setting)
 
 
 def test_an_amount_is_never_rounded_down(recorded):

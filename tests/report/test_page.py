@@ -1,12 +1,13 @@
 import shlex
 import subprocess
+import time
 
 import pytest
 
 from mulligan.model.evidence import Cause, Refund
 from mulligan.model.growth import Growth
 from mulligan.model.jobs import PlanSource
-from mulligan.model.resources import GIB, Resources
+from mulligan.model.resources import GIB, HOUR, Resources
 from mulligan.model.states import JobState
 from support import until, wait_until
 
@@ -43,7 +44,7 @@ def fits(page):
 def test_the_first_screen_answers_the_mornings_questions(visit, varied):
     page = visit(varied)
     assert text(page, ".states") == "2 succeeded 2 gave up 1 blocked"
-    assert "Cost $10.20 over 7 attempts Wasted on failures $7.00 69% of the cost" in text(page, "#figures")
+    assert "Cost $10.20 over 7 attempts Wasted on failures $7.00 69% of the cost · 5h" in text(page, "#figures")
     assert "2 jobs · it failed in the same way twice KeyError: 'depth' Fix it." in text(page, "#gave-up")
     assert "Raise align to memory: 8G" in text(page, "#changes")
     assert page.evaluate("document.getElementById('findings').getBoundingClientRect().bottom < innerHeight")
@@ -71,6 +72,99 @@ def test_filters_narrow_every_section(visit, varied):
     wait_until(lambda: "No job matches" in text(page, "#jobs"))
     page.click(".states .blocked")
     assert listed(page) == ["publish"]
+
+
+def in_sight(page, selector):
+    box = page.locator(selector).first.bounding_box()
+    toolbar = page.locator("#toolbar").bounding_box()
+    return toolbar["y"] + toolbar["height"] <= box["y"] <= page.viewport_size["height"] - box["height"]
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+def test_a_search_takes_globs_and_shows_what_it_finds(visit, varied, width):
+    varied.job("odd[1]+(x)")
+    page = visit(varied, width)
+    searches = {
+        "align/*": ["align/a", "align/b"],
+        "*/[!a]": ["call/b", "align/b"],
+        "[1]+(": ["odd[1]+(x)"],
+        "c?ll/[a-a]": ["call/a"],
+    }
+    for typed, names in searches.items():
+        page.fill("#by-name", typed)
+        wait_until(lambda names=names: listed(page) == names)
+        assert in_sight(page, "#jobs td.job")
+    page.fill("#by-name", "[z-a]")
+    wait_until(lambda: "No job matches" in text(page, "#jobs"))
+
+
+def test_back_undoes_one_step_at_a_time_and_stays_on_the_page(visit, varied):
+    page = visit(varied)
+    page.click(".states .failed")
+    page.click("nav a >> text=Memory")
+    page.click("#jobs td.job button")
+    page.go_back()
+    wait_until(lambda: not page.is_visible("#job-dialog"))
+    assert listed(page) == ["call/a", "call/b"]
+    page.go_forward()
+    wait_until(lambda: page.is_visible("#job-dialog"))
+    with page.expect_navigation():
+        page.keyboard.press("Escape")  # This takes the story's entry back too.
+    page.go_back()
+    page.go_back()
+    wait_until(lambda: len(listed(page)) == 5 and page.evaluate("scrollY") == 0)
+    assert page.input_value("#by-state") == ""
+
+
+def test_choosing_a_cause_keeps_the_zoom(visit, varied):
+    page = visit(varied)
+    picture = "canvas => canvas.toDataURL()"
+    page.click("#zoom-in")
+    zoomed = page.locator("canvas").evaluate(picture)
+    page.click("#legend-error")
+    assert page.get_attribute("#zoom-reset", "aria-disabled") == "false"
+    page.click("#legend-error")
+    assert page.locator("canvas").evaluate(picture) == zoomed
+    page.click("#zoom-reset")
+    assert page.locator("canvas").evaluate(picture) != zoomed
+
+
+def test_a_group_quotes_the_limit_at_which_it_gave_up_and_its_advice_is_not_called_certain(visit, recorded):
+    kills = [{"cause": "memory", "memory": size * GIB, "evidence": f"over {size}G"} for size in (4, 8)]
+    recorded.job("fit", *kills)
+    page = visit(recorded)
+    assert text(page, "#failures summary").startswith("memory over 8G 2 attempts 1 gave up")
+    assert "Raise fit to more than 8G. Try memory: 16G" in text(page, "#changes")
+    page.click("#changes h3 button")
+    assert "Next time, ask for more than 8G. Try memory: 16G" in text(page, "#job-dialog")
+
+
+def test_a_cheap_run_shows_the_time_that_it_wasted(visit, recorded):
+    recorded.job("fit", {"cause": "transient", "took": 3}, {"took": 1})
+    page = visit(recorded)
+    assert "Run time 4s over 2 attempts · $0.0016 Wasted on failures 3s 75% of the run time" in text(page, "#figures")
+    assert "3s wasted" in text(page, "#failures")
+    assert "Give each pool" not in text(page, "#spending")
+
+
+def test_running_attempts_count_towards_the_cost(visit, recorded):
+    recorded.job("fit", {"started": time.time() - 2 * HOUR, "ended": None}, state=JobState.RUNNING)
+    page = visit(recorded)
+    assert "Cost so far $2.80" in text(page, "#figures")
+    assert "Of $2.80, failures wasted none. This includes 1 attempt still running." in text(page, "#spending")
+
+
+def test_a_story_has_the_end_of_the_log_without_the_secrets_that_only_the_run_knew(visit, project):
+    run = f'seq 100; echo "$API_TOKEN $DB_PASSWORD" {shlex.quote(MARKUP)}; printf "\\033[31mthe end\\n"; exit 1'
+    project.jobs({"fit": {"run": run, "env": {"API_TOKEN": "from-the-file"}, "retry": 0}})
+    project.env["DB_PASSWORD"] = "from-the-shell"
+    project("run", "jobs.yaml", expect=1)
+    del project.env["DB_PASSWORD"]
+    project("report")
+    page = visit(project.path / "mulligan-report.html", width=375)
+    page.click("#gave-up .links button")
+    lines = page.locator("#job-dialog .log .lines div").all_inner_texts()
+    assert lines == [*map(str, range(83, 101)), f"*** *** {MARKUP}", "the end"]
 
 
 def test_the_keyboard_reaches_a_jobs_dialog_and_comes_back(visit, varied):

@@ -12,6 +12,7 @@ from mulligan.engine.checkpoints import record_own_checkpoint
 from mulligan.engine.graph import JobNode
 from mulligan.engine.hooks import Hooks, gave_up_message
 from mulligan.engine.learning import LearningTracker
+from mulligan.engine.log_ends import save_log_end
 from mulligan.engine.log_files import LogFiles
 from mulligan.engine.secrets import environments_of, safe_text
 from mulligan.engine.siblings import SiblingLogs
@@ -149,6 +150,7 @@ class UpdateHandler:
                 evidence = self.log_files.added_to(evidence, node, attempt)
                 diagnosis = _diagnose(node.planned, evidence, self._siblings.read(node))
             _copy_diagnosis(attempt, diagnosis, evidence)
+            save_log_end(self._run.store.layout.log_end(node.record, attempt), evidence.log, node.planned)
             self._run.keep_growth(node, attempt)
             decision = self._decide_after_failure(node, attempt, diagnosis, ended, made_progress)
         self._apply(node, attempt, decision, ended)

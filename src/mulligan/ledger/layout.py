@@ -24,6 +24,10 @@ class Layout:
         name = f"{_hint(job.first_name or job.name)}.{attempt.number}.{attempt.key}.log"
         return f"{self.directory}/logs/{job.id // _JOBS_PER_DIRECTORY}/{name}"
 
+    def log_end(self, job: JobRecord, attempt: AttemptRecord) -> str:
+        """Return the file with the last lines of a failed attempt's log, in which secrets are masked."""
+        return self.log(job, attempt).removesuffix(".log") + ".end"
+
     def checkpoint(self, job: JobRecord) -> str:
         return f"{self.checkpoints}/{job.id}-{_hint(job.first_name or job.name)}"
 

@@ -19,6 +19,7 @@ from mulligan.model.resources import (
     MINUTE,
     NO_RESOURCES,
     Resources,
+    describe_amount,
     format_amount,
     parse_duration,
     parse_size,
@@ -46,11 +47,9 @@ class Advice(Struct, frozen=True):
 
     @property
     def too_little(self) -> str | None:
-        """If the need is not known, the most that was too little, such as "80M of memory"."""
-        size = self.size
-        return (
-            None if size.more_than is None else f"{format_amount(size.dimension, size.more_than)} of {size.dimension}"
-        )
+        """If the need is not known, the most that was too little, such as "80M" or "200G of disk"."""
+        dimension, amount = self.size.dimension, self.size.more_than
+        return None if amount is None else describe_amount(NO_RESOURCES.with_amount(dimension, amount), dimension)
 
     def __str__(self) -> str:
         if self.too_little is None:
@@ -157,15 +156,15 @@ def _advise(run: RunRecord, rows: Sequence[JobUsage], cause: Cause, is_whole_tab
     unfinished = sum(row.jobs for row in rows if row.job.state is not JobState.SUCCEEDED)
     pools = [run.pools[name] for name in {each.pool for row in rows for each in row.attempts} if name in run.pools]
     for size in advise_size(jobs, _most_allowed(pools, dimension), KnownWork(dimension, requested, unfinished)):
-        # `memory: auto` gives less by itself. With no request, it also finds enough for the rows that succeed.
-        is_automatic = dimension == "memory" and _has_auto_memory(rows)
-        if not (is_automatic and (size.is_less or not (requested or size.more_than))):
-            return _put_in_words(size, run, rows, is_whole_table)
+        # `memory: auto` gives less by itself, so all rows can ask for enough for the largest.
+        # With no request, it also finds enough for the rows that succeed.
+        is_automatic = dimension == "memory" and any(each.is_sized_down for row in rows for each in row.attempts)
+        if not is_automatic:
+            return _put_in_words(size, rows, is_whole_table)
+        if not size.is_less and (requested or size.more_than):
+            prefix = "" if run.source.has_auto_memory else "auto "
+            return _put_in_words(replace(size, is_for_outliers=False), rows, is_whole_table, prefix)
     return None
-
-
-def _has_auto_memory(rows: Iterable[JobUsage]) -> bool:
-    return any(attempt.is_sized_down for row in rows for attempt in row.attempts)
 
 
 def _most_allowed(pools: Sequence[Pool], dimension: str) -> Resources:
@@ -174,13 +173,12 @@ def _most_allowed(pools: Sequence[Pool], dimension: str) -> Resources:
     return NO_RESOURCES.with_amount(dimension, max(limits)) if limits and all(limits) else NO_RESOURCES
 
 
-def _put_in_words(size: SizeAdvice, run: RunRecord, rows: Sequence[JobUsage], is_whole_table: bool) -> Advice:
+def _put_in_words(size: SizeAdvice, rows: Sequence[JobUsage], is_whole_table: bool, prefix: str = "") -> Advice:
     """Add the line for the jobs file, and what else there is to do in that file."""
     is_for_whole_table = is_whole_table and not size.is_for_outliers
     if size.amount is None:
         return Advice(size, None, f"{size.reason} {_NO_ROOM}", is_for_whole_table)
-    is_auto = size.dimension == "memory" and _has_auto_memory(rows) and not run.source.has_auto_memory
-    setting = f"{size.dimension}: {'auto ' if is_auto else ''}{_exactly(size.dimension, size.amount)}"
+    setting = f"{size.dimension}: {prefix}{_exactly(size.dimension, size.amount)}"
     sentences = [size.reason]
     if size.more_than is not None and any(row.job.state is JobState.FAILED for row in rows):
         sentences.append(_CHECK_RETRY)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from mulligan.ledger.database import Database
 from mulligan.ledger.records import ATTEMPTS, JOBS, AttemptRecord, JobRecord, group_attempts_by_job
 from mulligan.model.evidence import Cause, Refund
-from mulligan.model.resources import NO_RESOURCES
+from mulligan.model.resources import NO_RESOURCES, Resources
 from mulligan.model.states import JobState
 from mulligan.policy.growth import DIMENSION
-from mulligan.policy.needs import Run
+from mulligan.policy.in_place import size_needed
+from mulligan.policy.needs import Run, with_headroom
 
 # Samples can miss the peak of a shorter attempt. Other backends sample less often: Slurm does every 30 seconds.
 _MIN_SECONDS_SAMPLED_LOCALLY = 10
@@ -81,7 +82,7 @@ def _as_run(job: JobRecord, attempt: AttemptRecord, count: int) -> Run:
     min_seconds = _MIN_SECONDS_SAMPLED_LOCALLY if attempt.backend == "local" else _MIN_SECONDS_SAMPLED
     has_succeeded = job.state is JobState.SUCCEEDED
     return Run(
-        given=attempt.resources,
+        given=_without_precautions(attempt),
         seconds=seconds,
         succeeded=bool(attempt.ended) and attempt.cause is None,
         shortage=_shortage(attempt, seconds, has_succeeded),
@@ -91,6 +92,15 @@ def _as_run(job: JobRecord, attempt: AttemptRecord, count: int) -> Run:
         was_raised=attempt.lesson is not None or job.grown != NO_RESOURCES,
         count=count,
     )
+
+
+def _without_precautions(attempt: AttemptRecord) -> Resources:
+    """Return an attempt's size, less any memory that a success gained in place and never came near to using."""
+    size = attempt.resources
+    if attempt.cause or not (attempt.grown and attempt.peak_memory and size.memory):
+        return size
+    with_room = Resources(memory=min(size.memory, with_headroom("memory", attempt.peak_memory)))
+    return size_needed(size, attempt.grown, attempt.peak_memory, None).at_least(with_room)
 
 
 def _shortage(attempt: AttemptRecord, seconds: float, has_succeeded: bool) -> Cause | None:

@@ -120,16 +120,16 @@ def _more(jobs: Sequence[Runs], cause: Cause, limit: float | None, work: KnownWo
 
 
 def _describe_needs(needs: Sequence[Need], total: int, dimension: str, requested: float) -> list[str]:
-    """Say how many jobs ran out, how many used more than their request, and how many were only expected to."""
+    """Say how many jobs ran out or outgrew their request, and how many were only expected to, if those decide it."""
     most = format_amount(dimension, max(need.ran_out_at for need in needs))
     request = format_amount(dimension, requested)
     counts = {
         f"ran out of {dimension}, with as much as {most}": _count(need for need in needs if need.ran_out_at),
         f"outgrew the request of {request}": _count(need for need in needs if need.more_than and not need.ran_out_at),
-        f"started with more than {request}, and may have needed it": _count(
-            need for need in needs if not need.more_than
-        ),
     }
+    if not max(needs, key=lambda need: (need.amount, need.more_than)).more_than:
+        expected = (need for need in needs if not need.more_than)
+        counts[f"started with more than {request}, and may have needed it"] = _count(expected)
     if total == 1:
         return [f"It {what}." for what, count in counts.items() if count]
     return [f"{count:,} of {total:,} jobs {what}." for what, count in counts.items() if count]

@@ -31,11 +31,11 @@ from mulligan.model.text import mask, mask_name, printable
 _STYLES = ("theme", "page", "charts")
 # The scripts are joined into one module, so each can use the names of those before it.
 _SCRIPTS = (
-    *("format", "data", "elements", "job_dialog", "filters", "summary"),
+    *("format", "data", "elements", "job_dialog", "navigation", "filters", "summary"),
     *("timeline_layout", "timeline_paint", "timeline", "failures", "spending", "memory", "jobs", "main"),
 )
 _COMPRESSION_LEVEL = 4
-_COST_DIGITS = 7
+_COST_DIGITS = 9
 _TIME_DIGITS = 3
 
 # The fields of an AttemptRecord that the page gets under the same name.
@@ -103,8 +103,9 @@ def _run_data(snapshot: RunSnapshot) -> dict[str, Any]:
         "failedHooks": len(snapshot.failed_hooks),
         "commands": snapshot.commands,
         "gaveUp": [_mask_failure_group(group) for group in snapshot.failure_groups],
+        "hasPrices": any(pool.price for pool in run.pools.values()),
         "changes": suggest_changes(snapshot),
-        "jobs": [_job_data(job, attempts, run.created, hooks.get(job.id)) for job, attempts in snapshot.histories],
+        "jobs": [_job_data(job, attempts, snapshot, hooks.get(job.id)) for job, attempts in snapshot.histories],
     }
 
 
@@ -114,12 +115,14 @@ def _run_state(snapshot: RunSnapshot) -> str:
     return "unfinished" if state is RunState.RUNNING and not snapshot.has_controller else state
 
 
-def _job_data(job: JobRecord, attempts: list[AttemptRecord], run_start: float, failed_hook: str | None) -> _JobData:
+def _job_data(
+    job: JobRecord, attempts: list[AttemptRecord], snapshot: RunSnapshot, failed_hook: str | None
+) -> _JobData:
     """Return what the page is told of a job and its attempts, with secrets masked."""
     return _JobData(
         name=mask_name(job.name),
         state="removed" if job.removed and job.state not in LIVE else job.state,
-        attempts=[_attempt_data(attempt, run_start) for attempt in without_missed_peaks(job, attempts)],
+        attempts=[_attempt_data(attempt, snapshot) for attempt in without_missed_peaks(job, attempts)],
         table=job.table_name,
         requested_memory=job.requested.memory,
         note=_mask_again(job.note),
@@ -130,17 +133,20 @@ def _job_data(job: JobRecord, attempts: list[AttemptRecord], run_start: float, f
     )
 
 
-def _attempt_data(attempt: AttemptRecord, run_start: float) -> dict[str, object]:
+def _attempt_data(attempt: AttemptRecord, snapshot: RunSnapshot) -> dict[str, object]:
     """Return what the page is told of an attempt. Its times are seconds since the run started.
 
     Nulls and further digits are left out, to keep the page small.
     """
+    run_start = snapshot.run.created
+    cost = snapshot.cost_so_far(attempt)
     fields: dict[str, object] = {
         "outcome": _outcome(attempt),
         "resources": attempt.resources,
         "exit": attempt.exit_code,
         "peak": attempt.peak_memory,
-        "cost": attempt.cost and round(attempt.cost, _COST_DIGITS),
+        "cost": cost and round(cost, _COST_DIGITS),
+        "logEnd": _mask_again(snapshot.log_ends.get((attempt.job_id, attempt.number))),
         "wasted": is_wasted(attempt) or None,
     }
     if attempt.grown:

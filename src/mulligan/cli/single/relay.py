@@ -120,8 +120,9 @@ class OutputRelay(Observer):
         if not (is_delivered or is_unwanted):
             return
         for attempt in attempts:
-            with suppress(OSError):
-                os.unlink(stdout_path_for(self._layout.log(job, attempt)))
+            for copy in stdout_path_for(self._layout.log(job, attempt)), self._layout.log_end(job, attempt):
+                with suppress(OSError):
+                    os.unlink(copy)
         if is_delivered and attempts and not self._has_lost_errors:
             # The log is emptied and not deleted, since it is also the claim that stops the attempt starting twice.
             with suppress(OSError), open(self._layout.log(job, attempts[-1]), "r+") as log:

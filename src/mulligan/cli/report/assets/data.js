@@ -83,9 +83,12 @@ for (const change of run.changes) {
 }
 const jobsByState = groupBy(run.jobs, (job) => job.state);
 
-// Without prices, run time is what was spent.
-const isPriced = run.attempts.some((attempt) => attempt.cost > 0);
-const amountSpent = isPriced ? (attempt) => attempt.cost ?? 0 : (attempt) => attempt.runTime;
+// What was spent is shown as run time if there are no prices, or if the money is too little to tell anything.
+const MIN_COST_TO_SHOW_MONEY = 0.1;
+const totalCost = sumOf(run.jobs, (job) => job.cost);
+const isInMoney = totalCost >= MIN_COST_TO_SHOW_MONEY;
+const amountSpent = isInMoney ? (attempt) => attempt.cost ?? 0 : (attempt) => attempt.runTime;
 const amountWasted = (attempt) => (attempt.wasted ? amountSpent(attempt) : 0);
-const formatSpent = isPriced ? formatMoney : formatDuration;
-const isUnpriced = (attempt) => attempt.cost === undefined && attempt.ended !== undefined && attempt.runTime > 0;
+const formatSpent = isInMoney ? formatMoney : formatDuration;
+const isUnpriced = (attempt) => attempt.cost === undefined && attempt.runTime > 0;
+const isRunning = (attempt) => attempt.outcome === "running";

@@ -29,7 +29,8 @@ const toFailureGroup = (attempts) => ({ attempts, fatalCount: attempts.filter(wa
 
 /** Returns the row for attempts that failed alike, which opens to show the advice and the jobs. */
 function failureGroupRow({ attempts, fatalCount }) {
-  const [{ outcome, evidence, advice, fingerprint }] = attempts;
+  // Alike failures may quote different limits, and the one that matters is that at which a job gave up.
+  const { outcome, evidence, advice, fingerprint } = attempts.find(wasFatal) ?? attempts[0];
   const jobs = [...new Set([...attempts.filter(wasFatal), ...attempts].map((attempt) => attempt.job))];
   const recovered = jobs.filter((job) => job.state === "succeeded").length;
   const refunded = attempts.filter((attempt) => attempt.refund).length;

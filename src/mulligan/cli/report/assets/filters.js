@@ -4,7 +4,6 @@ const TYPING_DELAY_MS = 120;
 
 const controls = { name: byId("by-name"), table: byId("by-table"), cause: byId("by-cause"), state: byId("by-state") };
 const sectionRenderers = [];
-let chosenGroup = null; // Jobs that failed alike, which no control can express.
 
 /** Fills the filters' menus with the values that occur in this run, and listens to them. */
 function setUpFilters() {
@@ -23,11 +22,11 @@ function setUpFilters() {
   let typingTimer;
   byId("filters").oninput = (event) => {
     clearTimeout(typingTimer);
-    if (event.target === controls.name) typingTimer = setTimeout(applyFilters, TYPING_DELAY_MS);
-    else applyFilters();
+    if (event.target === controls.name) typingTimer = setTimeout(search, TYPING_DELAY_MS);
+    else visit({ filters: readFilters() });
   };
   byId("clear").onclick = () => {
-    filterBy({});
+    visit({ filters: {} });
     controls.name.focus({ preventScroll: true });
   };
   addEventListener("keydown", (event) => {
@@ -43,18 +42,39 @@ function addOptions(select, values, label) {
   select.hidden = !values.length;
 }
 
-/** Replaces all the filters. `group` is a list of jobs, and the other keys are those of `controls`. */
-function filterBy({ group = null, ...values }) {
-  for (const [name, control] of Object.entries(controls)) control.value = values[name] ?? "";
-  chosenGroup = group && new Set(group);
-  applyFilters();
+/** Returns the filters as the controls have them. `group` is a list of alike jobs, which no control can express. */
+function readFilters() {
+  const values = Object.entries(controls).map(([name, control]) => [name, control.value]);
+  return { group: view.filters.group, ...Object.fromEntries(values) };
 }
 
-/** Sets the filters, and scrolls to the list of jobs. */
+/** Applies what has been typed, and brings the jobs that it finds into sight. */
+function search() {
+  visit({ filters: readFilters(), isSearch: true });
+  if (controls.name.value.trim()) byId("jobs").scrollIntoView();
+}
+
+/** Replaces all the filters, and scrolls to the list of jobs. */
 function listJobs(filters) {
-  filterBy(filters);
-  byId("jobs").focus({ preventScroll: true });
-  byId("jobs").scrollIntoView();
+  visit({ filters });
+  scrollToSection("jobs");
+}
+
+/** Returns a test for the names that contain the text, or that match it as a glob, as they do on the command line. */
+function nameMatcher(text) {
+  const lowerCase = text.toLowerCase();
+  const pattern = lowerCase.replace(/\*+|\?|\[!?[^\]]+\]|[^\w\s]/g, (part) => {
+    if (part[0] === "*") return ".*";
+    if (part === "?") return ".";
+    return part.length === 1 ? `\\${part}` : part.replace(/[\\^]/g, "\\$&").replace("[!", "[^");
+  });
+  let glob = null;
+  try {
+    glob = new RegExp(`^${pattern}$`, "s");
+  } catch {
+    // A range such as [z-a] matches nothing.
+  }
+  return (name) => name.toLowerCase().includes(lowerCase) || glob?.test(name.toLowerCase());
 }
 
 /** Returns links to the first few jobs, and one that lists them all. */
@@ -64,19 +84,22 @@ function jobLinks(jobs, shown = 3) {
   return el("p.links", jobs.slice(0, shown).map(jobLink), more);
 }
 
-/** Selects the jobs that match the filters, and redraws every section with them. */
-function applyFilters() {
-  const name = controls.name.value.trim().toLowerCase();
-  const table = controls.table.value;
-  const cause = controls.cause.value;
-  const state = controls.state.value;
+/** Selects the jobs that match the filters, and redraws the controls and every section with them. */
+function applyFilters({ group, ...values }) {
+  for (const [key, control] of Object.entries(controls)) {
+    if (control.value !== (values[key] ?? "")) control.value = values[key] ?? "";
+  }
+  const { table, cause = "", state } = values;
+  const name = controls.name.value.trim();
+  const matchesName = nameMatcher(name);
+  const chosenGroup = group && new Set(group);
   const jobs = run.jobs.filter(
     (job) =>
       (!chosenGroup || chosenGroup.has(job)) &&
       (!table || job.table === table) &&
       (!state || job.state === state) &&
       (!cause || job.attempts.some((attempt) => attempt.outcome === cause)) &&
-      (!name || job.name.toLowerCase().includes(name)),
+      (!name || matchesName(job.name)),
   );
   const isFiltered = Boolean(name || table || cause || state || chosenGroup);
   const alike = chosenGroup ? " that are alike" : "";

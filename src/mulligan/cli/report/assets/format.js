@@ -2,7 +2,9 @@
 
 const UNPRINTABLE = /[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]/g;
 const INTEGER_FORMAT = new Intl.NumberFormat("en-US");
-const DOLLAR_FORMAT = new Intl.NumberFormat("en-US", { style: "currency", currency: "USD" });
+const DOLLARS = { style: "currency", currency: "USD" };
+const DOLLAR_FORMAT = new Intl.NumberFormat("en-US", DOLLARS);
+const PART_OF_A_CENT_FORMAT = new Intl.NumberFormat("en-US", { ...DOLLARS, maximumSignificantDigits: 2 });
 
 /** Spells out the characters that would hide or reorder the text around them. */
 function printable(text) {
@@ -21,7 +23,7 @@ function shellQuote(text) {
 
 const formatCount = (count) => INTEGER_FORMAT.format(count);
 const plural = (count, noun) => `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
-const formatMoney = (amount) => (amount && amount < 0.005 ? "<$0.01" : DOLLAR_FORMAT.format(amount));
+const formatMoney = (amount) => (amount && amount < 0.01 ? PART_OF_A_CENT_FORMAT : DOLLAR_FORMAT).format(amount);
 const capitalize = (text) => text[0].toUpperCase() + text.slice(1);
 /** Joins the parts that are not empty. */
 const joinWithDots = (...parts) => parts.filter(Boolean).join(" · ");

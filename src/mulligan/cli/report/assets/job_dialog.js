@@ -11,10 +11,10 @@ const AMOUNT_FORMATTERS = { memory: formatSize, time: formatDuration, disk: form
 const jobDialog = byId("job-dialog");
 jobDialog.onclick = (event) => event.target === jobDialog && jobDialog.close();
 
-const jobLink = (job) => linkButton(job.name, () => openJobDialog(job));
+const jobLink = (job) => linkButton(job.name, () => openJob(job));
 
 /** Opens the dialog for a job, scrolled to the attempt `chosen` if one is given. */
-function openJobDialog(job, chosen) {
+function showJobDialog(job, chosen) {
   const close = el("button", { onclick: () => jobDialog.close(), autofocus: true }, "Close");
   const attempts = el("ol.attempts", job.attempts.map(attemptItem));
   const last = chosen ?? job.attempts.findLast((attempt) => attempt.started !== undefined);
@@ -23,9 +23,9 @@ function openJobDialog(job, chosen) {
     el("h2", { id: "job-dialog-name" }, job.name),
     el("p", stateLabel(job.state), describeTotals(job)),
   );
-  const log = last && [el("h3", `The log of attempt ${last.number}`), copyableCommand(logCommand(last))];
+  const log = last && [el("h3", `The whole log of attempt ${last.number}`), copyableCommand(logCommand(last))];
   setChildren(jobDialog, el("article", el("header", title, close), jobRemarks(job), attempts, log));
-  jobDialog.showModal();
+  if (!jobDialog.open) jobDialog.showModal();
   jobDialog.scrollTop = 0;
   if (chosen) attempts.children[chosen.number - 1].scrollIntoView({ block: "nearest" });
 }
@@ -87,11 +87,19 @@ function attemptItem(attempt) {
     "li",
     el("h3", el("span.ordinal", attempt.number), outcomeLabel(attempt.outcome), took),
     attempt.evidence && el("p.evidence", attempt.evidence),
+    attempt.logEnd && logEnd(attempt),
     el(
       "dl",
       Object.entries(facts).map(([name, value]) => value && [el("dt", name), el("dd", value)]),
     ),
   );
+}
+
+/** Returns the last lines of a failed attempt's log. Only those of the job's last failure are shown at first. */
+function logEnd(attempt) {
+  const open = attempt === attempt.job.attempts.findLast((other) => other.logEnd);
+  const lines = attempt.logEnd.split("\n").map((line) => el("div", line || " "));
+  return el("details.log", { open }, el("summary", "The end of its log"), el("div.lines", lines));
 }
 
 /** Says how long an attempt ran or, if it never started, how long it waited. */

@@ -20,7 +20,7 @@ const COLUMNS = [
     order: (a, b) => b.runTime - a.runTime,
     cell: (job) => job.runTime && formatDuration(job.runTime),
   },
-  isPriced && {
+  isInMoney && {
     name: "Cost",
     selector: "amount",
     order: (a, b) => b.cost - a.cost,

@@ -8,6 +8,7 @@ document.querySelector("main").hidden = false;
 // The summary of a large run need not wait for its charts.
 await new Promise((resolve) => setTimeout(resolve));
 sectionRenderers.push(showTimeline, showFailures, showSpending, showMemory, showJobs);
+setUpNavigation();
 setUpFilters();
 setUpTimeline();
-applyFilters();
+applyFilters(view.filters);

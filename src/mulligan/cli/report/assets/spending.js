@@ -3,16 +3,19 @@
 function showSpending({ attempts }) {
   const total = sumOf(attempts, amountSpent);
   const lost = sumOf(attempts, amountWasted);
-  const heading = el("h2", isPriced ? "Cost and waste" : "Run time and waste");
-  if (!total) return setChildren(byId("spending"), heading, note("Nothing was spent."));
+  const heading = el("h2", isInMoney ? "Cost and waste" : "Run time and waste");
+  const hasStarted = attempts.some((attempt) => attempt.started !== undefined);
+  if (!hasStarted) return setChildren(byId("spending"), heading, note("No attempt is known to have started."));
   const unpriced = attempts.filter(isUnpriced).length;
+  const running = attempts.filter(isRunning).length;
   const savedProgress = attempts.some((attempt) => isFailure(attempt) && !attempt.wasted);
   const waste = lost ? `${formatSpent(lost)} (${formatPercent(lost, total)})` : "none";
   const summary = note(
     `Of ${formatSpent(total)}, failures wasted ${waste}.`,
     savedProgress && " Those that saved progress are not counted as waste.",
-    isPriced && unpriced > 0 && ` This leaves out ${plural(unpriced, "attempt")} on pools with no price.`,
-    !isPriced && withCode(" Give each pool a `price:` to see this in money."),
+    running > 0 && ` This includes ${plural(running, "attempt")} still running.`,
+    isInMoney && unpriced > 0 && ` This leaves out ${plural(unpriced, "attempt")} on pools with no price.`,
+    !run.hasPrices && withCode(" Give each pool a `price:` to see this in money."),
   );
   const breakdowns = [
     breakdown("By outcome", attempts, (attempt) => attempt.outcome, outcomeLabel),

@@ -65,7 +65,9 @@ function keyFigures() {
   const lost = sumOf(run.attempts, amountWasted);
   const rescued = (jobsByState.get("succeeded") ?? []).filter((job) => job.attempts.some(isFailure)).length;
   const jobs = run.jobs.length - countInState("removed");
-  const unpriced = isPriced && run.attempts.some(isUnpriced) ? ", some unpriced" : "";
+  const unpriced = totalCost > 0 && run.attempts.some(isUnpriced) ? ", some unpriced" : "";
+  const measure = isInMoney ? "cost" : "run time";
+  const timeLost = sumOf(run.attempts, (attempt) => (attempt.wasted ? attempt.runTime : 0));
   return [
     figure("Succeeded", formatCount(countInState("succeeded")), `of ${plural(jobs, "job")}`),
     figure(
@@ -74,14 +76,17 @@ function keyFigures() {
       `${plural(run.attempts.filter(isFailure).length, "attempt")} failed`,
     ),
     figure(
-      isPriced ? "Cost" : "Run time",
+      capitalize(measure) + (run.attempts.some(isRunning) ? " so far" : ""),
       formatSpent(total),
-      `over ${plural(run.attempts.length, "attempt")}${unpriced}`,
+      joinWithDots(
+        `over ${plural(run.attempts.length, "attempt")}${unpriced}`,
+        !isInMoney && totalCost && formatMoney(totalCost),
+      ),
     ),
     figure(
       "Wasted on failures",
       formatSpent(lost),
-      `${formatPercent(lost, total)} of the ${isPriced ? "cost" : "run time"}`,
+      joinWithDots(`${formatPercent(lost, total)} of the ${measure}`, isInMoney && timeLost && formatDuration(timeLost)),
     ),
   ];
 }

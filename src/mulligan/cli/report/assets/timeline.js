@@ -3,20 +3,44 @@
 const canvas = document.querySelector("#plot canvas");
 const MIN_VIEW_SECONDS = 0.05;
 const MIN_DRAG_PIXELS = 6;
-const timeline = { attempts: [], cause: "", whole: [0, 1], view: [0, 1], layout: null, current: null, width: 0 };
+const timeline = {
+  attempts: [],
+  cause: "",
+  fit: [0, 1], // The span of the selected attempts.
+  whole: [0, 1], // The span within which the view can move.
+  view: [0, 1],
+  isZoomed: false,
+  layout: null,
+  current: null,
+  width: 0,
+};
 const attemptsByStart = run.attempts.toSorted((a, b) => a.from - b.from);
 
-/** Shows the selected jobs, zoomed out to fit them all. */
-function showTimeline({ jobs, attempts, cause }) {
-  const chosen = new Set(jobs);
+function spanOf(attempts) {
   const from = minOf(attempts, (attempt) => attempt.from);
   const to = maxOf(attempts, (attempt) => attempt.to);
+  return [from, Math.max(to, from + MIN_VIEW_SECONDS)];
+}
+
+/** Shows the selected jobs. A zoom is kept, unless it is for other jobs and would hide all of these. */
+function showTimeline({ jobs, attempts, cause }) {
+  const chosen = new Set(jobs);
   byId("chart").hidden = byId("zoom").hidden = !attempts.length;
   timeline.attempts = attemptsByStart.filter((attempt) => chosen.has(attempt.job));
   if (!attempts.length) return setChildren(byId("timeline-note"), "No attempts.");
-  Object.assign(timeline, { cause, whole: [from, Math.max(to, from + MIN_VIEW_SECONDS)] });
+  const [from, to] = timeline.view;
+  const isInView = (attempt) => attempt.to >= from && attempt.from <= to;
+  const keepsZoom = timeline.isZoomed && (cause !== timeline.cause || attempts.some(isInView));
+  Object.assign(timeline, { cause, fit: spanOf(attempts) });
   showLegend(attempts, cause);
-  setView(...timeline.whole);
+  if (!keepsZoom) return fitView();
+  timeline.whole = spanOf(run.attempts);
+  setView(from, to);
+}
+
+function fitView() {
+  timeline.whole = timeline.fit;
+  setView(...timeline.fit);
 }
 
 /** Lists the outcomes with their counts. Choosing a cause filters by it. */
@@ -26,7 +50,7 @@ function showLegend(attempts, cause) {
     const content = [outcomeLabel(outcome), el("span.quiet", formatCount(groups.get(outcome).length))];
     const onclick = () => {
       controls.cause.value = outcome === cause ? "" : outcome;
-      applyFilters();
+      visit({ filters: readFilters() });
       byId(`legend-${outcome}`)?.focus({ preventScroll: true });
     };
     const properties = { id: `legend-${outcome}`, ariaPressed: String(outcome === cause), onclick };
@@ -42,6 +66,7 @@ function setView(from, to) {
   const start = clamp(from, first, last - span);
   timeline.view = [start, start + span];
   const isWhole = span >= (last - first) * 0.999;
+  timeline.isZoomed = !isWhole;
   for (const id of ["earlier", "later", "zoom-out", "zoom-reset"]) byId(id).ariaDisabled = String(isWhole);
   drawTimeline();
 }
@@ -111,7 +136,7 @@ const KEY_ACTIONS = {
   ArrowRight: () => moveSelection(1, 0),
   ArrowUp: () => moveSelection(0, -1),
   ArrowDown: () => moveSelection(0, 1),
-  Enter: () => timeline.current && openJobDialog(timeline.current.job, timeline.current),
+  Enter: () => timeline.current && openJob(timeline.current.job, timeline.current),
   Escape: () => selectAttempt(null),
   "+": () => zoom(0.5),
   "=": () => zoom(0.5),
@@ -146,7 +171,7 @@ function setUpPointer() {
   canvas.onpointerleave = () => selectAttempt(null);
   function open(attempt) {
     canvas.onclick = null;
-    if (attempt) openJobDialog(attempt.job, attempt);
+    if (attempt) openJob(attempt.job, attempt);
   }
 }
 
@@ -162,7 +187,7 @@ function setUpTimeline() {
   byId("zoom-out").onclick = () => zoom(2);
   byId("earlier").onclick = () => pan(-0.5);
   byId("later").onclick = () => pan(0.5);
-  byId("zoom-reset").onclick = () => setView(...timeline.whole);
+  byId("zoom-reset").onclick = fitView;
   addEventListener("resize", () => canvas.clientWidth === timeline.width || drawTimeline());
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawTimeline);
 }
