@@ -31,7 +31,7 @@ from mulligan.policy.needs import Need, need_of, with_headroom
 
 _FOR_OUTLIERS = 'The other rows need no more, so take it from a column of the table, as in `{0}: "{{{0}}}"`.'
 _NO_ROOM = "Raise the pool's `max`, or add a larger pool to its ladder."
-_CHECK_RETRY = "Retries can find the rest, if `retry` lets them grow."
+_CHECK_RETRY = "Retries can find the rest, so lift any limit on them under `retry`."
 
 # Advice is for the rows of one table, or the one job, that ask for one amount of what this cause is the lack of.
 GroupKey = tuple[str, Cause, float]

@@ -86,7 +86,10 @@ function keyFigures() {
     figure(
       "Wasted on failures",
       formatSpent(lost),
-      joinWithDots(`${formatPercent(lost, total)} of the ${measure}`, isInMoney && timeLost && formatDuration(timeLost)),
+      joinWithDots(
+        `${formatPercent(lost, total)} of the ${measure}`,
+        isInMoney && timeLost && formatDuration(timeLost),
+      ),
     ),
   ];
 }
