@@ -27,6 +27,17 @@ def test_lanes_come_and_go_and_only_their_sample_runs_again(project, run):
     assert project.lines("A.all") == ["1"]
 
 
+@pytest.mark.parametrize("flags", [(), ("--fresh",)])
+def test_a_removed_lane_is_not_merged_when_samples_and_lanes_are_two_tables(project, run, flags):
+    align = logged('echo "$lane" > "out/$sample/$lane"', each="t.csv", outputs=["out/{sample}/{lane}"])
+    merge = logged('cat "out/$item"/* > all', each=["A"], needs="align/{item}")
+    project.jobs({"align": align, "merge": merge})
+    for lanes, given in ("A,1\n", ()), ("A,1\nA,2\n", ()), ("A,1\n", flags):
+        project.write("t.csv", f"sample,lane\n{lanes}")
+        run(*given)
+    assert project.lines("all") == ["1"]
+
+
 def test_a_grid_runs_only_its_new_combinations(project, run):
     project.write("t.csv", "sample,lane\nA,1\n")
     project.jobs({"j": logged(each={"samples": "t.csv", "k": [7]})})

@@ -104,3 +104,7 @@ def test_a_stray_space_does_not_split_a_group(project, refusal):
     project.write("t.csv", "run,sample\n1,liver\n2,liver \n")
     message = refusal(project.load, "jobs: {a: {run: x, each: t.csv, group_by: sample}}")
     assert message.startswith('t.csv:3: "liver " differs only in spaces')
+
+
+def test_one_value_in_a_grid_is_told_to_be_a_list(project, refusal):
+    assert "write it as a list: [0.1]" in refusal(project.load, "jobs: {a: {run: x, each: {lr: 0.1, seed: [1]}}}")

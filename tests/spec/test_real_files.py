@@ -29,6 +29,7 @@ def rows(plan):
         "\ufeffid,n\r\na,1\r\n\ufeffid,n\r\nb,2\r\n",
         "\ufeffid,n\r\na,1\ufeffid,n\r\nb,2",
         "id,n\na,1\nID, N\nb,2\n",
+        "id,n\n #q2:types,numeric\na,1\nb,2\n",
         "id,n\na,1\nid,n,\n  # a note\nb,2\n",
         '"id","n"\n"#q2:types","numeric"\n"a","1"\n"b","2"\n',
         "#id\tn\t\n#q2:types\tnumeric\t\na\t1\nb\t2\n",

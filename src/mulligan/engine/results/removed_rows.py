@@ -52,7 +52,7 @@ class RemovedRows:
 
     def _set_aside_row(self, record: JobRecord) -> bool:
         """Move a removed job's outputs away if it was a row that others gather, and return whether any moved."""
-        spec = self._gathered_tables.get(record.table_name)
+        spec = self._spec_if_gathered(record)
         if spec is None or spec.keeps_outputs or record.state in LIVE or self._has_used_up_its_file(record):
             return False
         if record.attempts and record.stamps is None:  # A ledger of format 1 has no record of its outputs.
@@ -83,7 +83,7 @@ class RemovedRows:
                 continue
             old = earlier_run.job_by_id(output.job_id)
             record = store.job(old.name)
-            if self._has_used_up_its_file(old) or not (record or old.table_name in self._gathered_tables):
+            if self._has_used_up_its_file(old) or not (record or self._spec_if_gathered(old)):
                 continue
             if record is None:
                 record = JobRecord(0, store.id, old.name, old.table_name, 0, 0, old.requested, removed=True)
@@ -91,6 +91,23 @@ class RemovedRows:
                 self._pending.append(record)
             store.files.forget_output(output)
             store.files.save_output(replace(output, run_id=store.id, job_id=record.id))
+
+    def _spec_if_gathered(self, record: JobRecord) -> JobSpec | None:
+        """Return the spec of a removed row's table, if other jobs gather that table or the row's group.
+
+        The one row that is left of a group may have the group's name, as `align/liver` does after `align/liver/2` goes.
+        """
+        if record.table_name in self._gathered_tables:
+            return self._gathered_tables[record.table_name]
+        groups = (record.name[:end] for end, character in enumerate(record.name) if character == "/")
+        specs = (self._needed_rows[name] for name in groups if name in self._needed_rows)
+        return next((spec for spec in specs if spec.name == record.table_name), None)
+
+    @cached_property
+    def _needed_rows(self) -> dict[str, JobSpec]:
+        """The spec of each row that some job depends on, by the row's name."""
+        needed = {name for job in self._plan.jobs for name in job.needs + job.after_any}
+        return {job.name: job.spec for job in self._plan.jobs if job.table and job.name in needed}
 
     @cached_property
     def _gathered_tables(self) -> dict[str | None, JobSpec]:

@@ -141,6 +141,8 @@ def _read_file(each: YamlNode, expected: frozenset[str], folder: Folder, warning
         data = folder.read(path, limits.TABLE_BYTES)
     except ValueError as error:
         advice = "" if "." in path else f' "each" takes {_FORMS}.'
+        if each.key not in ("each", "--each") and "/" not in path:  # It is a part of a grid.
+            advice = f" If that is one value, write it as a list: [{path}]."
         if isinstance(each.value, PlainPath) and "*" in path:
             advice = ' A * in a param matches only itself. Write it in "each", as in "{folder}/*.fq".'
         raise each.error(f"the table {error}{advice}") from None

@@ -52,7 +52,7 @@ def grouped(table: Table, group_by: YamlNode) -> Table:
         if problem := value_problem(rows[-1], f"the group {quoted(row_key(rows[-1], keys))}"):
             raise group_by.error(problem)
     lines = [table.lines[members[0]] for members in groups.values()]
-    return with_checked_keys(Table(table.file, table.columns, keys, rows, lines))
+    return with_checked_keys(Table(table.file, table.columns, keys, rows, lines), group_by.key)
 
 
 def _refuse_stray_spaces(table: Table, groups: Mapping[tuple[str, ...], list[int]]) -> None:

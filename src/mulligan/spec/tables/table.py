@@ -91,16 +91,18 @@ def build_table(grid: Grid, key: YamlNode | None, may_infer_key: bool = False) -
     return with_checked_keys(Table(grid.file, columns, keys, rows, lines, is_key_inferred))
 
 
-def with_checked_keys(table: Table) -> Table:
-    """Return a table, or refuse it at the first row whose key cannot name a job."""
+def with_checked_keys(table: Table, chosen_with: str = "key") -> Table:
+    """Return a table, or refuse it at the first row whose key cannot name a job. `chosen_with` is for the advice."""
     names = list(table.columns)
     columns = "/".join(names[position] for position in table.keys)
     lines_by_key: dict[str, int] = {}
     for line, row in zip(table.lines, table.rows, strict=True):
         key = row_key(row, table.keys)
         if problem := _key_problem(key, row[table.keys[0]], columns, lines_by_key):
-            if key in lines_by_key and len(table.keys) == len(row) > 1:
+            if key in lines_by_key and len(row) > 1 and table.rows.count(row) > 1:
                 problem = f"this row is already on line {lines_by_key[key]}, so no key can tell them apart. Remove one."
+            else:
+                problem += f', or choose another column, or a list of them, with "{chosen_with}".'
             raise input_error(problem, table.file, line)
         lines_by_key[key] = line
     return table
@@ -181,15 +183,14 @@ def column_positions(node: YamlNode, columns: Mapping[str, str]) -> tuple[int, .
 def _key_problem(key: str, first_value: str, column: str, lines_by_key: Mapping[str, int]) -> str | None:
     """Return why a row's key cannot name its job, or None if it can."""
     if not first_value.strip():
-        problem = f"this row has no {quoted(column.partition('/')[0])}, which names its job. Fill it in"
-    elif key in lines_by_key:
-        line = lines_by_key[key]
-        problem = f"the {column} {quoted(key)} is already on line {line}, and it names the job. Make it unique"
-    elif len(key) > limits.NAME_LENGTH:
-        problem = f"this {quoted(column)} names the job, and is over {limits.NAME_LENGTH:,} characters. Shorten it"
-    else:
-        return None
-    return f'{problem}, or choose another column, or a list of them, with "key".'
+        return f"this row has no {quoted(column.partition('/')[0])}, which names its job. Fill it in"
+    if key in lines_by_key:
+        return (
+            f"the {column} {quoted(key)} is already on line {lines_by_key[key]}, and it names the job. Make it unique"
+        )
+    if len(key) > limits.NAME_LENGTH:
+        return f"this {quoted(column)} names the job, and is over {limits.NAME_LENGTH:,} characters. Shorten it"
+    return None
 
 
 def value_problem(cells: Sequence[str], subject: str) -> str | None:

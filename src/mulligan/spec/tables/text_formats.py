@@ -22,7 +22,7 @@ from mulligan.spec.tables.table import Grid, Row, grid_of_records
 _SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 _SEPARATOR_LINE = r'(?i)"?sep=([^"\r\n])"?[,;\t]*[\r\n]'  # Excel's own way to name the separator.
 _JSON_START = r'[\s[]*+\{\s*+"'
-_COMMENT_START = re.compile(r'#| +# |"#(?: |q2:)')  # A spreadsheet may have put quotes around it.
+_COMMENT_START = re.compile(r'#|[ "]+#(?: |q2:)')  # A spreadsheet may have put quotes around it, or a person spaces.
 _NO_SEPARATOR = "\0"  # No text has one.
 _FEW_COLUMNS = 2
 _BYTE_ORDER_MARK = "\ufeff"
