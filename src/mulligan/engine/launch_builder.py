@@ -179,7 +179,7 @@ def _plain_launch(facts: _AttemptFacts, handle: Handle, directory: str) -> Launc
         image=image,
         settings=spec.settings.get(handle.pool.backend, {}),
         table=facts.job.table,
-        max_running=spec.max_running if spec.is_throttled_by_backend else None,
+        max_running=spec.max_running if spec.is_throttled_by_backend and facts.job.table else None,
         directory=directory,
         written=_portable_paths(spec, values, directory),
         warning=(spec.warning.signal, spec.warning.lead(limit)) if spec.warning and limit else None,
