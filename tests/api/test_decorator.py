@@ -251,9 +251,11 @@ def test_importing_the_package_imports_nothing_else():
 def test_a_successful_call_imports_neither_the_engine_nor_asyncio():
     program = """
 import sys, mulligan
+mulligan.retry(lambda: 0)()
+print(*{"mulligan.diagnosis"} & set(sys.modules))
 rules = [{"exception": KeyError, "cause": "node"}, {"log": "busy", "cause": "node"}]
 mulligan.retry(5, backoff={"initial": "1s", "max": "1m"}, only=["node"], rules=rules)(lambda: 0)()
-print(*{"asyncio", "click", "sqlite3", "mulligan.engine", "mulligan.ledger", "mulligan.diagnosis"} & set(sys.modules))
+print(*{"asyncio", "click", "sqlite3", "mulligan.engine", "mulligan.ledger"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == []
 
