@@ -3,8 +3,8 @@
 import random
 
 import pytest
-
 from engine.scripted import Outcome, ScriptedWorld, killed
+
 from mulligan.ledger.size_advice import advise_run
 from mulligan.model.evidence import Cause
 from mulligan.model.resources import GIB, HOUR
