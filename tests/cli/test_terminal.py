@@ -128,3 +128,12 @@ def test_bash_completes_commands_and_jobs(project):
     assert offers("ru") == [b"run", b"runs"]
     assert offers("why", "al") == [b"align"]
     assert offers("logs", "align/") == [b"align/a", b"align/b"]
+
+
+def test_wide_characters_are_aligned_and_wrapped_by_their_width(project, terminal):
+    project.jobs({"整列": {"run": f"echo 'KeyError: {'整列 ' * 20}'; exit 1", "retry": 0}, "abcd": {"run": "true"}})
+    project("run", "jobs.yaml", expect=1)
+    project.env |= {"NO_COLOR": "1", "COLUMNS": "60", "LANG": "C.UTF-8"}
+    lines = terminal("status").read_until().decode().replace("整列", "WIDE").splitlines()
+    assert max(map(len, lines)) <= 60
+    assert [line[:12] for line in lines[2:4]] == ["  WIDE  fail", "  abcd  succ"]

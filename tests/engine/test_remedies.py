@@ -140,7 +140,7 @@ def test_a_job_past_max_wait_moves_on_only_if_it_can(project):
 def test_the_json_has_the_documented_fields(project):
     project.jobs({"job": {"run": "true", "resources": {"cpus": 1, "time": "30m"}}}, pools={"p": {"price": {"cpu": 9}}})
     document = json.loads(project("run", "jobs.yaml", "--json").stdout)
-    assert document == project.status()
+    assert document == project.status("job")
     assert (document["run"], document["state"]) == ("jobs", "succeeded")
     [attempt] = document["jobs"][0]["attempts"]
     expected = {"number": 1, "pool": "p", "exit_code": 0, "cause": None, "evidence": None, "decision": None}

@@ -145,7 +145,7 @@ class Project:
         return self._started[-1]
 
     def status(self, *args):
-        """Return what `mulligan status --json` prints.
+        """Return what `mulligan status --json` prints. Without arguments, that is only what the ledger has.
 
         Tests ask so often that the plain case is answered in this process, by the command's own code.
         """

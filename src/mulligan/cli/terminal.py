@@ -124,10 +124,11 @@ def _wrap(line: str, width: int) -> list[str]:
     A table's last column wraps under itself. Where that would be too narrow, the padding between the columns is
     dropped, and the text wraps near the start of the line.
     """
-    if len(line) <= width:
+    if screen_width(line) <= width:
         return [line]
     from textwrap import wrap
 
+    width = max(width - screen_width(line) + len(line), width // 2)  # It counts a wide character as one column.
     last_column = line.rfind(COLUMN_GAP) + len(COLUMN_GAP) if COLUMN_GAP in line else 0
     if width - last_column >= _MIN_COLUMN_WIDTH:
         return wrap(line, width, subsequent_indent=" " * last_column, break_on_hyphens=False)

@@ -38,7 +38,7 @@ def test_resume_in_a_slurm_job_with_a_bare_environment_submits_jobs_of_their_own
 
 
 def test_status_asks_slurm_what_has_ended_and_its_ids_name_the_rows(project, slurm):
-    rows = {"each": ["quick", "slow"], "run": f"echo $item; [ $item = quick ] || {until('go')}", "pool": "cluster"}
+    rows = {"each": ["quick", "slow"], "run": f"[ $item = quick ] || {until('go')}", "pool": "cluster"}
     project.jobs({"t": rows}, pools={"cluster": pool("ondemand")})
     project("run", "jobs.yaml", "--once")
     wait_until(lambda: "1 running, 1 ended" in project("status").stdout)

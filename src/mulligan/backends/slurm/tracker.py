@@ -119,7 +119,7 @@ class QueueTracker:
             attempt.has_started = True
             self._attempts.add_update(Started(attempt.handle.key, record.started, record.nodes, report.id))
         attempt.was_requeued = record.shows_requeue(report)
-        if attempt.was_requeued and not record.was_requeued:
+        if attempt.was_requeued and not (record.was_requeued or self._attempts.is_read_only):
             # It is about to be cancelled, and would then look as if its owner had done that.
             wrapper.record_requeue(batch.directory, attempt.index)
 
@@ -302,7 +302,8 @@ class _DepartedJob:
         if not attempt.has_started:
             slurm_id = batch.job and batch.slurm_id(attempt.index)
             self._attempts.add_update(Started(attempt.handle.key, started, evidence.node, slurm_id))
-        self._append_messages_to_log()
+        if not self._attempts.is_read_only:
+            self._append_messages_to_log()
         if not evidence.succeeded or self._record.container_stage not in (None, "entered"):
             stdout = batch.members[attempt.index].stdout
             log = read_logs(attempt.handle.log, stdout and batch.resolve(stdout))
