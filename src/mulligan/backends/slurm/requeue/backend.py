@@ -175,6 +175,7 @@ class RequeueBackend(JobKeeper):
         """Poll Slurm if that is due, and return when to look again."""
         self._listen_for_wrappers()
         is_too_soon = time.monotonic() - self._last_poll_at < _MIN_POLL_GAP
+        previous_poll_at = self._last_poll_at
         if not (self._schedule.is_backing_off() or is_too_soon):
             try:
                 self._poll_if_due()
@@ -182,7 +183,8 @@ class RequeueBackend(JobKeeper):
                 if self._schedule.on_failure():
                     self._unsent.append(Notice(outage_notice(error)))
             self._cluster.stop_waiting()
-        self._report()
+        if self._unsent or self._last_poll_at != previous_poll_at:
+            self._save_and_report()
         next_poll_in = min(_NEWS_INTERVAL, self._schedule.seconds_until_due())
         return PollResult(_MIN_POLL_GAP / 2 if is_too_soon else next_poll_in, self._schedule.has_urgent_poll())
 
@@ -220,17 +222,17 @@ class RequeueBackend(JobKeeper):
         if reconciler:
             reconciler.plan()
             self._outcomes.record(poll)
-        self._save()
-        poll.expects_news |= bool(poll.edits)
+        if poll.edits:
+            self._save()
+            poll.expects_news = True
         refusals = poll.edits.apply()
         if reconciler:
             reconciler.take_in(refusals, self._journal)
-        self._save()
 
-    def _report(self) -> None:
+    def _save_and_report(self) -> None:
         """Give the engine the updates that there are, once the journal has what lies behind them."""
+        self._save()
         if self._unsent:
-            self._save()
             self._worker.report(*self._unsent)
             self._unsent = []
 
