@@ -51,6 +51,7 @@ lint: setup
 # GNU parallel is left out unless it is installed.
 benchmark: setup
 	$(PYTHON) -m venv .venv/peers
-	.venv/peers/bin/pip install --quiet doit snakemake
+	.venv/peers/bin/pip install --quiet doit snakemake --editable .
 	PATH="$(CURDIR)/.venv/peers/bin:$$PATH" $(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/open_run.py
+	PATH="$(CURDIR)/.venv/peers/bin:$$PATH" $(BIN)/python benchmarks/scaling.py

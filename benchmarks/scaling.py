@@ -1,8 +1,8 @@
 """Measure how the CPU time of each feature grows with its input, through each interface.
 
 A case is a few files and a series of commands, which run in one directory: first at size 1, which shows the start-up,
-then at the case's size and at ten times that. The ratio is of the last two, each less the start-up, so linear growth
-gives 10. The exit status is 1 if a ratio is over 13. CPU time includes every descendant, which needs Linux.
+then at the case's size and at ten times that. The ratio is of the last two, less the start-up, so linear growth gives
+10. The exit status is 1 if a ratio is over 13. CPU time includes every descendant, which needs Linux.
 """
 
 import argparse
@@ -83,20 +83,18 @@ MAP = "with mulligan.Executor(2, {}) as pool: list(pool.map(abs, range($N)))"
 
 CASES = {
     "table": Case(
-        1000,
+        500,
         {"rows.csv": ROWS, "jobs.yaml": jobs(TABLE)},
         {
             "run": RUN,
             "run --once, idle": f"{RUN} --once",
             "check": "mulligan check jobs.yaml",
             "status": "mulligan status",
-            "status --json": "mulligan status --json",
             "report": "mulligan report",
-            "clean": "mulligan clean",
         },
     ),
-    "plans": Case(
-        5000,
+    "large": Case(
+        4000,
         {
             "rows.csv": ROWS,
             "jobs.yaml": jobs(TABLE, "b: {each: rows.csv, needs: 'a/{n}', run: 'true'}"),
@@ -107,11 +105,16 @@ CASES = {
             "check, written-out jobs": "mulligan check written.yaml",
             "check, an sbatch array": "mulligan check job.sbatch",
             "run --only": f"{RUN} --only b/0",
+            "status": "mulligan status",
+            "status --json": "mulligan status --json",
             "cancel": "mulligan cancel",
+            "why": "mulligan why",
+            "report": "mulligan report",
+            "clean": "mulligan clean --all",
         },
     ),
     "glob": Case(
-        300,
+        200,
         {
             "jobs.yaml": jobs(
                 "a: {each: in/*, key: stem, run: 'touch out/$stem', sources: '{item}', outputs: 'out/{stem}'}"
@@ -164,7 +167,7 @@ CASES = {
         {"run": RUN, "_delete": "rm [0-9]*", "run, outputs deleted": RUN},
     ),
     "failures": Case(
-        300,
+        200,
         {
             "rows.csv": ROWS,
             "jobs.yaml": jobs(
@@ -197,7 +200,7 @@ CASES = {
         {"tasks.tsv": lines("{n}", header="--env A\n")},
         {"run --tasks": "mulligan run --tasks tasks.tsv --command true -j 2 --quiet"},
     ),
-    "sbatch": Case(10, {"job.sbatch": SCRIPT}, {"run, an array": "mulligan run job.sbatch --quiet"}, needs="sinfo"),
+    "sbatch": Case(60, {"job.sbatch": SCRIPT}, {"run, an array": "mulligan run job.sbatch --quiet"}, needs="sinfo"),
     "diagnose": Case(
         100_000,
         {"log": lines("step {n}: warning: loss went up in group {group}")},
@@ -242,7 +245,7 @@ CASES = {
         },
     ),
     "snakemake": Case(
-        2,
+        4,
         {"Snakefile": SNAKEFILE, "mulligan.yaml": LOCAL},
         {"--executor mulligan": "snakemake --executor mulligan --jobs 2"},
         needs="snakemake --version",
@@ -279,14 +282,16 @@ def measure(case, size):
 def print_case(name, scale, rounds):
     """Print a row for each of a case's steps, and return the largest ratio."""
     case = CASES[name]
-    size = round(case.size * scale)
+    size = max(2, round(case.size * scale))
     sizes = 1, size, 10 * size
     turns = [[measure(case, each) for each in sizes] for _ in range(rounds)]
     ratios = []
     for step, title in enumerate(case.steps):
         if not title.startswith("_"):
             start_up, small, large = (min(turn[column][step] for turn in turns) for column in range(len(sizes)))
-            ratios.append((large - start_up) / max(small - start_up, NOISE))
+            each_of_few = max(small - start_up, NOISE) / (size - 1)
+            each_of_many = (large - start_up) / (10 * size - 1)
+            ratios.append(10 * each_of_many / each_of_few)
             print_row(name, title, f"{size:,}", f"{start_up:.2f}", f"{small:.2f}", f"{large:.2f}", f"{ratios[-1]:.1f}")
     return max(ratios)
 
