@@ -55,6 +55,8 @@ def test_each_case_gets_its_cause_and_its_line(case):
         "wandb: Currently logged in as: ana. Use `wandb login --relogin` to force relogin\n" + RESULTS,
         "(file tmp/a.dta not found)\n" + "0.25 0.75\n" * 6,
         "DEBUG Session - Script base path does not exist: /w/bin\n" + "0.25 0.75\n" * 6,
+        "Total Memory Required : 0.157 [GiB]\n" + "0.25 0.75\n" * 6,
+        WORK + "~> TaskHandler[id: 1; status: RUNNING; exit: -; error: -; workDir: /w]\n",
         WORK + "Name    State    Time limit\nfit     ended    05:00:00\n",
     ],
 )

@@ -108,7 +108,8 @@ _EXCEPTION = re.compile(
 # A word such as "error" or "cannot", unless it is part of a name, of a term such as "error rate", or of "0 failed".
 _COMPLAINT = re.compile(
     r"(?i)(?<![\w/.=-])(?:error|fatal|failed|failure|exception|panic|abort(?:ed|ing)?|cannot|can't|unable to|could not"
-    r"|couldn't|invalid|critical|severe)(?![\w/=-]|\.\w|\W{1,2}(?:0|none|null)\b(?![.:]))(?<!\b0 failed)(?<!no error)"
+    r"|couldn't|invalid|critical|severe)(?![\w/=-]|\.\w|\W{1,2}(?:0|none|null)\b(?![.:]))(?!: -;)"
+    r"(?<!\b0 failed)(?<!no error)"
     r"(?![ :=]{1,4}+-?\d++\.\d++(?:e[-+]?\d++)?%?(?:$|[,;]))"  # A measure, as in "test error: 0.25".
     r"(?! (?:messages|rates?|bars?|estimates?|correction|handling|tolerance)\b)"
 )
