@@ -66,7 +66,7 @@ def advise_run(run: RunRecord, histories: Iterable[tuple[JobRecord, list[Attempt
             tables[job.table_name or job.name].append(JobUsage(job, attempts))
     advice = {}
     for rows in tables.values():
-        for cause in DIMENSION:
+        for cause in _causes_to_weigh(rows):
             groups: defaultdict[GroupKey, list[JobUsage]] = defaultdict(list)
             concerned = dict.fromkeys(group_key(row.job, cause) for row in rows if _may_concern(row, cause))
             for row in rows if concerned else ():
@@ -110,7 +110,9 @@ def keys_that_concern(
     """Yield the keys of the advice to show with a job. Advice to raise is only for the rows that gave cause for it."""
     for cause in DIMENSION if advice and not job.removed else ():
         key = group_key(job, cause)
-        if key in advice and (advice[key].size.is_less or _need(job, attempts, cause)):
+        if key not in advice:
+            continue
+        if advice[key].size.is_less or (not _ran_as_requested(job, attempts) and _need(job, attempts, cause)):
             yield key
 
 
@@ -119,17 +121,27 @@ def without_missed_peaks(job: JobRecord, attempts: list[AttemptRecord]) -> list[
 
     Those are the peaks within a size that was too little for the job, or that it was started above.
     """
-    is_as_requested = all(each.resources == job.requested and each.cause is None for each in attempts)
-    need = None if is_as_requested else _need(job, attempts, Cause.MEMORY)
+    need = None if _ran_as_requested(job, attempts) else _need(job, attempts, Cause.MEMORY)
     if need is None:
         return attempts
     too_little = need.ran_out_at or job.requested.memory or 0
     return [each if (each.peak_memory or 0) >= too_little else replace(each, peak_memory=None) for each in attempts]
 
 
+def _ran_as_requested(job: JobRecord, attempts: list[AttemptRecord]) -> bool:
+    return all(each.resources == job.requested and each.cause is None for each in attempts)
+
+
 def _need(job: JobRecord, attempts: list[AttemptRecord], cause: Cause) -> Need | None:
     runs = runs_of(job, attempts)
     return need_of(runs, cause, job.requested.get(DIMENSION[cause]) or 0) if runs else None
+
+
+def _causes_to_weigh(rows: Sequence[JobUsage]) -> list[Cause]:
+    """Return the shortages of the resources that any row asks for, and those that any has met."""
+    requests = {row.job.requested for row in rows}
+    met = {attempt.cause for row in rows for attempt in row.attempts}
+    return [cause for cause, name in DIMENSION.items() if cause in met or any(each.get(name) for each in requests)]
 
 
 def _may_concern(row: JobUsage, cause: Cause) -> bool:
