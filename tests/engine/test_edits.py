@@ -133,6 +133,18 @@ def test_a_removed_job_is_not_launched_again(project):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("reruns", "sizes"), [(True, ["100", "200", "300"]), (False, ["100", "200"])])
+def test_a_job_that_ran_out_runs_again_once_it_asks_for_more_than_it_last_had(project, reruns, sizes):
+    command = "echo $MULLIGAN_MEMORY_MB >> sizes; [ $MULLIGAN_MEMORY_MB = 300 ] || { echo MemoryError; exit 1; }"
+    job = {"run": command, "retry": {"memory": 1, "backoff": "0s"}, "rerun": reruns}
+    for resources in {"memory": "100M"}, {"memory": "200M"}, {"memory": "200M", "time": "1h"}:
+        project.jobs({"a": job | {"resources": resources}})
+        project("run", "jobs.yaml", expect=1)
+    project.jobs({"a": job | {"resources": {"memory": "300M"}}})
+    project("run", "jobs.yaml", expect=0 if reruns else 1)
+    assert project.lines("sizes") == sizes
+
+
 def test_retry_keeps_the_size_reached_and_an_edit_or_flag_replaces_it(project):
     def write(memory):
         project.jobs({"a": {"run": allocate(200), "resources": {"memory": memory}, "retry": {"memory": 1}}})

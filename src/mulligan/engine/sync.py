@@ -13,6 +13,7 @@ from mulligan.model.jobs import Job, JobSpec, Plan
 from mulligan.model.resources import DIMENSIONS
 from mulligan.model.states import GAVE_UP, LIVE, JobState, Stop
 from mulligan.model.text import public_name
+from mulligan.policy.growth import DIMENSION
 
 
 class SyncResult(Struct, frozen=True):
@@ -48,7 +49,7 @@ def sync_jobs(store: RunStore, plan: Plan) -> SyncResult:
             _apply_edits(store, record, job, digest, needs_digest)
             if record != before:
                 changed.append(record)
-            if record.digest != before.digest:
+            if record.digest != before.digest or record.state is not before.state:
                 edited_tables.add(job.table)
         records.append(record)
 
@@ -106,7 +107,8 @@ def _apply_edits(store: RunStore, record: JobRecord, job: Job, digest: int, need
     record.requested = job.resources
     if is_edited or is_resized or needs_digest != record.needs_digest:
         withdraw_if_queued(store, record)
-    if (record.state in GAVE_UP and is_edited) or (record.could_not_launch and is_resized):
+    may_now_fit = is_resized and (record.could_not_launch or _is_given_what_it_lacked(store, record, job))
+    if (record.state in GAVE_UP and is_edited) or may_now_fit:
         record.reset_budgets()
     if record.state in LIVE or record.state is JobState.SUCCEEDED:
         return
@@ -116,6 +118,15 @@ def _apply_edits(store: RunStore, record: JobRecord, job: Job, digest: int, need
         record.due = None  # The wait was for the old command.
     record.digest = digest
     record.needs_digest = needs_digest
+
+
+def _is_given_what_it_lacked(store: RunStore, record: JobRecord, job: Job) -> bool:
+    """Return whether a job gave up for lack of a resource, and now asks for more of it than its last attempt had."""
+    if record.state is not JobState.FAILED or not (record.attempts and job.spec.reruns):
+        return False
+    last = store.attempts(record)[-1]
+    dimension = DIMENSION.get(last.cause) if last.cause else None
+    return bool(dimension and (job.resources.get(dimension) or 0) > (last.resources.get(dimension) or 0))
 
 
 def _mask_names(store: RunStore, plan: Plan, known: dict[str, JobRecord]) -> None:

@@ -39,7 +39,7 @@ class Budgets:
             if isinstance(event, Grant):
                 executions = []
             elif isinstance(event, Execution):
-                if event.change or event.has_returned:
+                if event.change or event.has_returned or self._was_revived_by_a_resize(event, executions):
                     executions = []
                 self._require_allowed(event, executions)
                 executions.append(event)
@@ -105,6 +105,12 @@ class Budgets:
         if "backoff" in self._retry and not self._trial.clock_has_jumped:
             waited = execution.sent - last.ended
             require(waited >= int(self._retry["backoff"][:-1]), "backoff", f"{execution} waited only {waited:.0f}s")
+
+    def _was_revived_by_a_resize(self, execution, earlier):
+        if not (earlier and self._job.partition("/")[0] in self._trial.project.resized):
+            return False
+        is_larger = execution.launch.handle.resources.memory > earlier[-1].launch.handle.resources.memory
+        return is_larger and self._cause(earlier[-1]) is Cause.MEMORY and self._reason_to_stop(earlier)
 
     def _is_at_hard_cap(self, executions):
         """A count that the user wrote includes what was refunded or interrupted."""
