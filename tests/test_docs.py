@@ -11,8 +11,9 @@ from mulligan.backends.registry import InstalledBackends
 from mulligan.cli.commands import mulligan
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import PlanSource
-from mulligan.spec import job_keys, load_plan
+from mulligan.spec import job_keys
 from mulligan.spec.jobs_file import json_schema
+from mulligan.spec.plans import load_plan
 from support.manual import PAGES, ROOT
 
 INDEX = ROOT / "docs/README.md"

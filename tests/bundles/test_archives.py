@@ -17,7 +17,7 @@ from mulligan.bundles.wrapper import wrap_command
 from mulligan.engine.bundle_snapshots import describe
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import Bundle, PlanSource
-from mulligan.spec import load_plan
+from mulligan.spec.plans import load_plan
 
 
 @pytest.fixture

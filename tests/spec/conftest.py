@@ -10,7 +10,7 @@ from mulligan.model.jobs import Plan, PlanSource
 from mulligan.model.pools import BackendCapabilities
 from mulligan.model.resources import parse_duration
 from mulligan.model.settings import Key
-from mulligan.spec import load_plan
+from mulligan.spec.plans import load_plan
 
 BACKENDS = {
     "local": BackendCapabilities(pool_keys={"grace": Key("", parse_duration)}),

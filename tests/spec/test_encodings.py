@@ -7,8 +7,8 @@ import pytest
 
 from mulligan.backends.registry import InstalledBackends
 from mulligan.model.jobs import PlanSource
-from mulligan.spec import load_plan
 from mulligan.spec.files import decode
+from mulligan.spec.plans import load_plan
 
 ASCII = ["a", "liver", "s_01", "data/x.fq.gz", "1e5", "{x}", "$HOME", "a|b", "--k=v", "#1", "<>&;", "coding:latin1"]
 WESTERN = ["café", "Zürich", "niño", "Größe", "µm", "5°C", "Ångström", "£20", "“quoted”", "École", "±2", "é"]

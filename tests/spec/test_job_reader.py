@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from mulligan.backends.registry import InstalledBackends
 from mulligan.model.jobs import PlanSource
 from mulligan.model.resources import GIB, Resources
-from mulligan.spec import load_plan
+from mulligan.spec.plans import load_plan
 
 SHARED = {
     "name": "jobs",

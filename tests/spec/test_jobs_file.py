@@ -279,7 +279,7 @@ def test_a_single_command_imports_no_parser():
 import sys
 from mulligan.backends.registry import InstalledBackends
 from mulligan.model.jobs import PlanSource
-from mulligan.spec import load_plan
+from mulligan.spec.plans import load_plan
 load_plan(PlanSource("/", command=("true",)), InstalledBackends())
 print(*sorted({"yaml", "openpyxl", "csv", "regex", "difflib", "importlib.metadata"} & set(sys.modules)))
 """

@@ -10,9 +10,9 @@ from jsonschema import Draft7Validator
 from mulligan.backends.registry import InstalledBackends
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import PlanSource
-from mulligan.spec import load_plan
 from mulligan.spec.job_keys import JOB_KEYS
 from mulligan.spec.jobs_file import TOP_KEYS, json_schema
+from mulligan.spec.plans import load_plan
 from mulligan.spec.pools import POOL_KEYS
 from mulligan.spec.retries import RETRY_KEYS
 

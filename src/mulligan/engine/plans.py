@@ -16,7 +16,7 @@ from mulligan.ledger.records import AddedJob, path_of, source_of
 from mulligan.ledger.run_store import RunStore
 from mulligan.model.errors import InputError
 from mulligan.model.jobs import Absence, Job, Plan, PlanSource, Rows, Script
-from mulligan.spec import load_plan
+from mulligan.spec.plans import load_plan
 
 _MAX_FINAL_TABLE_READINGS = 3  # Jobs that add to their own table would otherwise never let the run end.
 

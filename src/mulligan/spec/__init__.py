@@ -3,7 +3,3 @@
 Every kind of source is first turned into the `YamlNode`s of a jobs file, in `jobs_file`. `job_keys` reads one job's
 keys, `job_reader` makes jobs of them, and `plans` puts those together.
 """
-
-from mulligan.spec.plans import load_plan
-
-__all__ = ["load_plan"]

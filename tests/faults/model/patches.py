@@ -17,7 +17,7 @@ from mulligan.backends.registry import backend_class
 from mulligan.engine import plans, saved_environment
 from mulligan.engine.results import files, outputs
 from mulligan.model.pools import BackendCapabilities
-from mulligan.spec import load_plan
+from mulligan.spec.plans import load_plan
 
 SECRET = "hunter2-hunter2"
 _OVERSLEEP = 20  # The lease polls four times a second. That would be most of a trial's cost.
