@@ -53,12 +53,23 @@ def test_a_notify_that_was_taken_out_of_the_file_is_not_called(project):
     assert not project.has("notices")
 
 
-@pytest.mark.parametrize(("name", "text"), [("t.csv", "sample\n"), ("in/*", None)])
+@pytest.mark.parametrize(("name", "text"), [("t.csv", "sample\n"), ("in/*", None), ("t.txt", ""), ("t.json", "[]\n")])
 def test_an_empty_table_is_no_news_under_cron(project, name, text):
     if text is not None:
         project.write(name, text)
     project.jobs({"t": {"each": name, "run": "true"}})
     assert [project("run", "jobs.yaml", "--once", "--quiet").stderr for _ in range(2)] == ["", ""]
+
+
+@pytest.mark.parametrize(("name", "rows"), [("t.txt", "id\na\n"), ("t.jsonl", '{"id": "a"}\n')])
+def test_a_list_that_a_job_leaves_blank_has_no_rows_until_it_gets_some(project, name, rows):
+    find = {"run": f"cp inbox {name}", "sources": "inbox", "outputs": name}
+    work = {"each": name, "needs": "find", "run": ["touch", "{id}"], "allow_empty": True}
+    project.jobs({"find": find, "work": work})
+    for contents in "", rows:
+        project.write("inbox", contents)
+        project("run", "jobs.yaml")
+        assert project.has("a") == bool(contents)
 
 
 @pytest.mark.parametrize(("retry", "attempts"), [({}, 1), ({"disk": {"retries": 1, "backoff": "0s"}}, 2)])

@@ -22,6 +22,8 @@ from mulligan.spec.tables.table import Grid, Row, grid_of_records
 _SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 _SEPARATOR_LINE = r'(?i)"?sep=([^"\r\n])"?[,;\t]*[\r\n]'  # Excel's own way to name the separator.
 _JSON_START = r'[\s[]*+\{\s*+"'
+_NO_ITEMS = r"\s*+(\[\s*+\]\s*+)?"
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _COMMENT_START = re.compile(r'#|[ "]+#(?: |q2:)')  # A spreadsheet may have put quotes around it, or a person spaces.
 _NO_SEPARATOR = "\0"  # No text has one.
 _FEW_COLUMNS = 2
@@ -29,7 +31,12 @@ _BYTE_ORDER_MARK = "\ufeff"
 
 
 def read_text_table(text: str, file: str, expected: frozenset[str], warnings: list[str]) -> Grid:
-    """Read text as JSON if its file's name or its start says so, and otherwise as CSV or TSV."""
+    """Read text as JSON if its file's name or its start says so, and otherwise as CSV or TSV.
+
+    A list or JSON with nothing in it has no header to lack, so it is taken to have the columns that the job uses.
+    """
+    if re.fullmatch(_NO_ITEMS, text) and not file.lower().endswith(_TABLE_SUFFIXES):
+        return Grid(file, Row(1, sorted(expected - {""}) or [LIST_COLUMN]), [])
     if file.lower().endswith((".jsonl", ".ndjson", ".json")) or re.match(_JSON_START, text):
         return grid_of_records(json_records(text, file), file)
     return _read_delimited(_table_section(_without_inner_marks(text, file), file, expected), file, expected, warnings)
@@ -101,7 +108,7 @@ def _read_delimited(text: str, file: str, expected: frozenset[str], warnings: li
 def _is_list_of_whole_lines(trial: HeaderChoice, file: str) -> bool:
     """Return True if what seem to be separators are parts of the values of a plain list, as the commas of a URL are."""
     is_split = any(not is_blank(row.cells[1:]) for row in trial.top if not row.is_comment)
-    is_named_as_table = file.lower().endswith((".csv", ".tsv", ".tab"))
+    is_named_as_table = file.lower().endswith(_TABLE_SUFFIXES)
     return trial.expected == {LIST_COLUMN} and is_split and trial.lacks_header and not is_named_as_table
 
 
