@@ -5,7 +5,6 @@ The report cannot mask a log itself: only the controller has all of the variable
 
 from contextlib import suppress
 
-from mulligan.diagnosis.lines import clean
 from mulligan.engine.secrets import environments_of
 from mulligan.model.jobs import Job
 from mulligan.model.text import mask_part
@@ -19,6 +18,8 @@ def save_log_end(path: str, log: str, job: Job | None) -> None:
 
     A job that has left the plan has none saved, since its secrets are no longer known.
     """
+    from mulligan.diagnosis.lines import clean  # A run without failures never pays for loading it.
+
     text = clean(log).rstrip()
     if not (text and job):
         return

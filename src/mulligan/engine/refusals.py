@@ -6,8 +6,6 @@ It does so once for each error, until a command gets through again.
 
 import json
 import os
-import shutil
-import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
@@ -69,6 +67,8 @@ def notifying_of_refusal(
 
 
 def _notify_once(store: RunStore, error: InputError, sent_path: str, say: Callable[[str], None]) -> None:
+    from subprocess import SubprocessError
+
     run = store.run()
     saved = _read(_path(store, _HOOK_FILE))
     reason = "\n".join(safe_text(mask(line, run.source.params)) for line in str(error).splitlines())
@@ -79,7 +79,7 @@ def _notify_once(store: RunStore, error: InputError, sent_path: str, say: Callab
         return
     try:
         _call(store, msgspec.convert(json.loads(saved), SavedNotify), message)
-    except (OSError, ValueError, subprocess.SubprocessError):
+    except (OSError, ValueError, SubprocessError):
         say(f"The notify command failed. See {_path(store, _LOG_FILE)}")
     with suppress(OSError):
         replace_file(sent_path, message)
@@ -87,6 +87,9 @@ def _notify_once(store: RunStore, error: InputError, sent_path: str, say: Callab
 
 def _call(store: RunStore, notify: SavedNotify, message: bytes) -> None:
     """Run the hook as the local backend would, and raise if it fails or runs out of time."""
+    import shutil  # Every run loads this module, and few come here.
+    import subprocess
+
     command = notify.command
     with open(_path(store, _LOG_FILE), "wb") as log:
         subprocess.run(
