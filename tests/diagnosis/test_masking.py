@@ -9,7 +9,7 @@ import pytest
 from mulligan.diagnosis import diagnose
 from mulligan.model.evidence import Cause, Evidence, Verdict
 from mulligan.model.retry import Rule
-from mulligan.model.text import mask
+from mulligan.model.text import mask, mask_part
 
 SECRET = "Zq8vXw3Kp7Lm2Rt9Yb4N"
 
@@ -42,6 +42,8 @@ SECRET = "Zq8vXw3Kp7Lm2Rt9Yb4N"
         '{"user":"me","apiKey":"§","n":1}',
         r'{"msg": "{\"client_secret\": \"§\"}"}',
         "password: §",
+        "DB_PW=§ BW_SESSION=§",
+        "-----BEGIN OPENSSH PRIVATE KEY-----\n§\n-----END OPENSSH PRIVATE KEY-----\nLoad key: invalid format",
         "mysql -u root -p§ db",
         "<password>§</password>",
         "sig=§&se=1",
@@ -58,6 +60,13 @@ def test_a_secret_is_known_by_its_form(form):
     assert mask(masked) == masked
 
 
+def test_a_private_key_is_masked_in_a_part_that_has_only_some_of_its_lines():
+    log = "-----BEGIN RSA PRIVATE KEY-----\n" + f"#5 0.3 {SECRET}\n" * 30 + "-----END RSA PRIVATE KEY-----\nfailed"
+    middle = log.index(SECRET, len(log) // 2)
+    assert mask_part(log, middle, len(log)) == "***\n-----END RSA PRIVATE KEY-----\nfailed"
+    assert mask_part(log, middle, middle + len(SECRET)) == "***"
+
+
 @pytest.mark.parametrize("password", ["PW", "p@ss/w:rd#1", "12345", "a&b;c,d", "it's", "letmein"])
 @pytest.mark.parametrize("form", ["postgres://app:§@db/x", "password=§ user=me", "password: §", '"password": "§"'])
 def test_an_awkward_password_is_masked_whole(form, password):
@@ -71,6 +80,7 @@ def test_an_awkward_password_is_masked_whole(form, password):
         "cannot read the secret: permission denied",
         "could not read Password: terminal prompts disabled",
         "invalid token: expired",
+        "expected -----BEGIN PRIVATE KEY----- at the top\nof key.pem",
         "SyntaxError: Unexpected token: '}'",
         "KeyError: 'api_key'",
         "pass=3 fail=0 num_token=512 sig=9",

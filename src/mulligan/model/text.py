@@ -34,8 +34,8 @@ _DIGEST_BYTES = 6
 _DIRECTORY_VARIABLES = ("PWD", "OLDPWD")
 
 # The patterns are compiled on first use, so that importing this module costs nothing.
-_PASSWORD_NAME = r"(?i)password|passwd|passphrase|(?<![a-z])pwd$|[_.-]pass$"
-_TOKEN_NAME = r"(?i)secret(?!ar)|token(?![a-z])|webhook|^pass$"
+_PASSWORD_NAME = r"(?i)password|passwd|passphrase|(?<![a-z])pwd$|[_.-](?:pass|pw)$"
+_TOKEN_NAME = r"(?i)secret(?!ar)|token(?![a-z])|webhook|^pass$|^(?:bw|op)_session"
 _KEY_NAME = r"(?i)(?:[_.-]|api|access|account|private)key(?:_?\d+)?$|credentials?$|_(?:pat|auth)$|(?-i:_KEY_)"
 _HARMLESS_NAME = r"(?i)[_.-](?:file|path|dir|name|type|length|limit|count|stdin)$"
 _PATH = r"(?:~|\.{0,2})/[^+=]*"
@@ -65,6 +65,10 @@ _FORMS = (
     # Tokens that their issuers mark with a prefix, and JSON web tokens.
     r"(?<![\w-])((?:gh[pousr]_|github_pat_|glpat-|xox[abprs]-|ya29\.|AIza)[\w.-]{20,}+)",
     r"(?<![\w-])((?:hf_|dapi|sk-(?:proj-|ant-[\w-]{6})?)[A-Za-z0-9]{30}[\w-]*+|eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+)",
+)
+# A private key in PEM form. It is the one secret that takes several lines, and each may have a prefix.
+_PRIVATE_KEY = (
+    rf"(?s)-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----\s*((?:(?!\s?-----).){{1,{_MAX_SECRET_LENGTH}}}+)\s?-----END"
 )
 # What comes before the value in `name=value`, `"name": "value"` and `--name value`.
 _LABEL = r"""(?x) (?<![\w.-]) (?P<name>[\w.-]++) (?:\\?["'])?+
@@ -164,12 +168,15 @@ def mask(text: str, *environments: Mapping[str, str]) -> str:
 
 def mask_part(text: str, start: int, end: int, *environments: Mapping[str, str]) -> str:
     """Return `text[start:end]` with its secrets masked, including any that begin or end outside it."""
-    offset = max(text.rfind("\n", 0, start) + 1, start - _MAX_SECRET_LENGTH)
+    earliest = max(0, start - _MAX_SECRET_LENGTH)
+    offset = max(text.rfind("\n", 0, start) + 1, earliest)
     lines = text[offset:end] + text[end : end + _MAX_SECRET_LENGTH].partition("\n")[0]
     values = {value for variables in environments for value in secret_values(variables)}
     spans = list(_spans_by_form(lines))
     for value in values:
         spans += _spans_of(value, lines)
+    keys = _spans_of_private_keys(text, earliest, end + _MAX_SECRET_LENGTH)
+    spans += ((first - offset, last - offset) for first, last in keys)
     position = start - offset
     end -= offset
     parts: list[str] = []
@@ -256,6 +263,11 @@ def _spans_by_form(text: str) -> Iterator[_Span]:
             position = value.end()
             if _is_labelled_secret(label, value[value.lastgroup], value.lastgroup != "bare"):
                 yield value.span(value.lastgroup)
+
+
+def _spans_of_private_keys(text: str, start: int, end: int) -> Iterator[_Span]:
+    if text.find("PRIVATE KEY", start, end) >= 0:  # Most texts have none, and this is far quicker than the pattern.
+        yield from (found.span(1) for found in re.compile(_PRIVATE_KEY).finditer(text, start, end))
 
 
 def _is_labelled_secret(label: re.Match[str], value: str, is_quoted: bool) -> bool:
