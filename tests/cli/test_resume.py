@@ -85,6 +85,17 @@ def test_a_run_gets_its_environment_and_umask_back_under_cron(project):
     assert seen.isdisjoint({"SLURM_JOB_ID=7", "DRY_RUN=1"})
 
 
+def test_a_parameter_is_kept_even_if_its_name_is_like_one_of_a_login(project):
+    kept = {"SESSION_ID": "ses-01", "WINDOW_SIZE": "500", "HISTONE": "H3K27ac", "XDG_CACHE_HOME": "/tmp/cache"}
+    project.env |= kept | {"SSH_AUTH_SOCK": "/tmp/agent"}
+    leave_unfinished(project, "jobs", "env > seen")
+    use_crons_environment(project)
+    project("resume")
+    seen = dict(line.partition("=")[::2] for line in project.lines("seen"))
+    assert kept.items() <= seen.items()
+    assert "SSH_AUTH_SOCK" not in seen
+
+
 @pytest.mark.parametrize("ending", [["resume"], ["cancel"], ["run", "jobs.yaml", "--fresh"]])
 def test_a_secret_is_never_kept_and_any_other_value_only_privately_until_the_run_ends(project, ending):
     project.env |= {"PLAIN_NAME": "plain-value", "API_TOKEN": "/tmp/hunter2"}

@@ -146,7 +146,7 @@ class InheritedVariables:
 
 def environment_digest(masks_secrets: bool = True) -> int:
     """Return a digest of the whole environment, less the session's variables."""
-    items = sorted(item for item in os.environ.items() if not is_session_variable(item[0]))
+    items = sorted(item for item in os.environ.items() if not _may_be_of_the_session(item[0]))
     return digest([(name, _masked(name, value)) for name, value in items] if masks_secrets else items)
 
 
@@ -156,7 +156,7 @@ def work_variables(includes_tokens: bool = True) -> dict[str, int]:
     A token is a variable whose whole value is a secret, unlike a URL with a password in it.
     """
     names = (name for name, value in os.environ.items() if value and _affects_the_work(name, starts_a_path=False))
-    digests = {name: _value_digest(name) for name in names if not is_session_variable(name)}
+    digests = {name: _value_digest(name) for name in names if not _may_be_of_the_session(name)}
     return {name: digest for name, digest in digests.items() if includes_tokens or digest != _ANY_VALUE}
 
 
@@ -171,8 +171,9 @@ def is_supplied_variable(name: str) -> bool:
 
 
 def is_session_variable(name: str) -> bool:
-    """Return whether a variable differs from one login to the next."""
-    return re.fullmatch(_SESSION_VARIABLES, name) is not None
+    """Return whether a variable surely differs from one login to the next, unlike SESSION_ID or XDG_CACHE_HOME."""
+    is_of_the_login = re.fullmatch(_LOGIN_VARIABLES, name) and not name.endswith("_HOME")
+    return bool(is_of_the_login) and _may_be_of_the_session(name)
 
 
 def command_text(command: Command) -> str:
@@ -180,6 +181,10 @@ def command_text(command: Command) -> str:
     if isinstance(command, Script):
         return ""
     return command if isinstance(command, str) else " ".join(command)
+
+
+def _may_be_of_the_session(name: str) -> bool:
+    return re.fullmatch(_SESSION_VARIABLES, name) is not None
 
 
 @lru_cache(maxsize=256)
