@@ -176,7 +176,7 @@ def mask_part(text: str, start: int, end: int, *environments: Mapping[str, str])
     for value in values:
         spans += _spans_of(value, lines)
     keys = _spans_of_private_keys(text, earliest, end + _MAX_SECRET_LENGTH)
-    spans += ((first - offset, last - offset) for first, last in keys)
+    spans += ((max(0, first - offset), last - offset) for first, last in keys)
     position = start - offset
     end -= offset
     parts: list[str] = []
