@@ -52,14 +52,14 @@ class RecordedRun:
             at = (records[-1].ended or STARTED_AT) - STARTED_AT
         self._jobs.append((job, records))
 
-    def _attempt(self, number, at, memory, time, took=HOUR, cause=None, **fields):
+    def _attempt(self, number, at, memory, time, took=HOUR, cause=None, backend="local", **fields):
         size = Resources(memory=memory, time=time)
         fields = {"started": at, "ended": at + took, "cost": self.price and self.price.of(size, took), **fields}
         if not fields["ended"]:
             fields["cost"] = None
         if cause:
             fields = {"cause": Cause(cause), "evidence": f"evidence of {cause}", **fields}
-        return AttemptRecord(0, number, "key", "spot", "spot", "local", size, at, **fields)
+        return AttemptRecord(0, number, "key", "spot", "spot", backend, size, at, **fields)
 
     def save(self):
         run = RunRecord(

@@ -24,6 +24,15 @@ def test_a_job_is_given_the_size_that_worked(recorded):
     assert advice(recorded) == [("Raise", "sort", "memory: 8G"), ("Raise", "fit", "time: 2m")]
 
 
+def test_a_job_from_sbatch_is_given_sbatchs_options(recorded):
+    sbatch = {"backend": "sbatch"}
+    recorded.job("sort", KILLED | sbatch, {"memory": 8 * GIB, "peak_memory": 5 * GIB} | sbatch)
+    recorded.job("fit", {"cause": "timeout"} | sbatch, time=HOUR)
+    changes = suggest_changes(recorded.snapshot())
+    assert {change.setting for change in changes} == {"--mem=8G", "--time=2:00:00"}
+    assert not any("`retry`" in change.reason for change in changes)
+
+
 def test_a_table_is_sized_for_all_of_its_rows_and_told_what_most_need(recorded):
     for row in range(40):
         recorded.job(f"align/{row}", KILLED, {"memory": 64 * GIB, "peak_memory": (5 if row else 50) * GIB})

@@ -11,9 +11,10 @@ from mulligan.backends.slurm.cluster import ClusterInfo
 from mulligan.backends.slurm.history import PastAttempt
 from mulligan.backends.slurm.schema import SlurmSettings
 from mulligan.model.evidence import Cause
-from mulligan.model.resources import DAY, GIB, HOUR, MIB, MINUTE, NO_RESOURCES, Resources
+from mulligan.model.resources import MIB, MINUTE, NO_RESOURCES, Resources
 from mulligan.policy.advice import SizeAdvice, advise_size
 from mulligan.policy.needs import Run
+from mulligan.sbatch.sizes import size_option
 
 
 class Suggestion(Struct, frozen=True):
@@ -123,15 +124,4 @@ def _options(advice: SizeAdvice, has_many_tasks: bool) -> list[str]:
         return []
     if advice.dimension == "cpus":
         return ["--ntasks=1", f"--cpus-per-task={advice.amount}"]
-    if advice.dimension == "time":
-        return [f"--time={_format_time(advice.amount)}"]
-    size = f"{advice.amount // GIB}G" if advice.amount % GIB == 0 else f"{ceil(advice.amount / MIB)}M"
-    return [f"--mem-per-cpu={size}" if has_many_tasks else f"--mem={size}"]
-
-
-def _format_time(seconds: int) -> str:
-    """Write a time limit as sbatch takes it, such as 1:30:00 or 2-00:00:00."""
-    days, rest = divmod(ceil(seconds / MINUTE) * MINUTE, DAY)
-    hours, rest = divmod(rest, HOUR)
-    minutes = rest // MINUTE
-    return f"{days}-{hours:02}:{minutes:02}:00" if days else f"{hours}:{minutes:02}:00"
+    return [size_option(advice.dimension, advice.amount, is_per_cpu=has_many_tasks)]

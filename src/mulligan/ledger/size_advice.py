@@ -28,10 +28,13 @@ from mulligan.model.states import JobState
 from mulligan.policy.advice import KnownWork, SizeAdvice, advise_size, is_far_too_much
 from mulligan.policy.growth import DIMENSION
 from mulligan.policy.needs import Need, need_of, with_headroom
+from mulligan.sbatch.sizes import size_option
 
 _FOR_OUTLIERS = 'The other rows need no more, so take it from a column of the table, as in `{0}: "{{{0}}}"`.'
 _NO_ROOM = "Raise the pool's `max`, or add a larger pool to its ladder."
 _CHECK_RETRY = "Retries can find the rest, so lift any limit on them under `retry`."
+_NO_ROOM_IN_PARTITION = "Name a partition that allows more."
+_REPLACES_PER_CPU = "It is for each node, and takes the place of any `--mem-per-cpu`."
 
 # Advice is for the rows of one table, or the one job, that ask for one amount of what this cause is the lack of.
 GroupKey = tuple[str, Cause, float]
@@ -41,7 +44,7 @@ class Advice(Struct, frozen=True):
     """A change to the request of one job, or of the rows of a table that share that request."""
 
     size: SizeAdvice
-    setting: str | None  # As a jobs file would say it. There is none if no request would help.
+    setting: str | None  # As a jobs file would say it, or sbatch. There is none if no request would help.
     reason: str
     is_for_whole_table: bool  # Otherwise other rows ask for other amounts, or need no change.
 
@@ -188,6 +191,8 @@ def _most_allowed(pools: Sequence[Pool], dimension: str) -> Resources:
 def _put_in_words(size: SizeAdvice, rows: Sequence[JobUsage], is_whole_table: bool, prefix: str = "") -> Advice:
     """Add the line for the jobs file, and what else there is to do in that file."""
     is_for_whole_table = is_whole_table and not size.is_for_outliers
+    if any(attempt.backend == "sbatch" for row in rows for attempt in row.attempts):
+        return _put_for_sbatch(size, is_for_whole_table)
     if size.amount is None:
         return Advice(size, None, f"{size.reason} {_NO_ROOM}", is_for_whole_table)
     setting = f"{size.dimension}: {prefix}{_exactly(size.dimension, size.amount)}"
@@ -197,6 +202,14 @@ def _put_in_words(size: SizeAdvice, rows: Sequence[JobUsage], is_whole_table: bo
     if size.is_for_outliers and is_whole_table:
         sentences.append(_FOR_OUTLIERS.format(size.dimension))
     return Advice(size, setting, " ".join(sentences), is_for_whole_table)
+
+
+def _put_for_sbatch(size: SizeAdvice, is_for_whole_table: bool) -> Advice:
+    """Add the option for jobs that sbatch submitted, since those have no jobs file."""
+    if size.amount is None:
+        return Advice(size, None, f"{size.reason} {_NO_ROOM_IN_PARTITION}", is_for_whole_table)
+    reason = f"{size.reason} {_REPLACES_PER_CPU}" if size.dimension == "memory" else size.reason
+    return Advice(size, size_option(size.dimension, size.amount), reason, is_for_whole_table)
 
 
 def _exactly(dimension: str, amount: int) -> str:
