@@ -56,6 +56,8 @@ def test_rows_that_gave_up_get_a_guess_from_which_retries_find_the_rest(project,
     story, resources = advice(project, "fit/r1")
     assert "ask for more than 80M" in story
     assert "2 of 4 jobs ran out of memory" in story
+    assert "Raise `memory`" not in story
+    assert "\nIf the tool has a memory setting of its own" in story
     table(project, needs, resources)
     assert failures_of_next_run(project) == ["memory"] * 2
 

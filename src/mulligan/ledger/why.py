@@ -1,6 +1,7 @@
 """One job, as `why` shows it: where each attempt ran, what ended it, what was decided, and what was set aside."""
 
 import os
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -8,12 +9,14 @@ from typing import NamedTuple
 
 from mulligan.ledger.records import AttemptRecord, JobRecord, KeptKind, KeptRecord
 from mulligan.ledger.run_store import RunStore
-from mulligan.ledger.size_advice import SizeAdviser, without_missed_peaks
+from mulligan.ledger.size_advice import Advice, SizeAdviser, without_missed_peaks
 from mulligan.model.backend_ids import short_id
+from mulligan.model.evidence import Cause
 from mulligan.model.growth import describe_growth
 from mulligan.model.resources import format_duration, format_size
 from mulligan.model.states import GAVE_UP, LIVE, JobState
 from mulligan.model.text import align_columns, format_money, plural, printable
+from mulligan.policy.growth import DIMENSION
 
 UNRECORDED_END = "ended"  # It is shown for a live job whose attempt was seen to end while there was no controller.
 
@@ -22,6 +25,7 @@ _RIGHT_ALIGNED = [_COLUMNS.index(name) for name in ("number", "memory", "duratio
 _MAX_KEPT_FILES_LISTED = 10
 _MAX_GROWTHS_LISTED = 5
 _MAX_ATTEMPTS_IN_BRIEF = 3
+_RAISE_THE_REQUEST = r"^Raise `(?:\w+` under `resources:|--\w+)`(?:\. |(?P<alternative>, or ))"
 _KEPT_DESCRIPTIONS = {
     KeptKind.OWN: "its earlier result",
     KeptKind.PARTIAL: "partial, from attempt {attempt}",
@@ -71,7 +75,7 @@ def explain_job(
     if job.state is JobState.WAITING and (notice := store.run().notice):
         lines += ["", notice]
     remarks = [line for advice in size_advice for line in (str(advice), f"  {advice.reason}")]
-    if remarks := [*remarks, *_closing_remarks(store, job, attempts)]:
+    if remarks := [*remarks, *_closing_remarks(store, job, attempts, size_advice)]:
         lines += ["", *remarks]
     state = shown_state(job, attempts[-1] if attempts else None)
     subject = f"{job.name} has" if state == UNRECORDED_END else _headline_subject(job)
@@ -203,10 +207,14 @@ def seconds_so_far(attempt: AttemptRecord) -> float:
     return max(0, (attempt.ended or time.time()) - attempt.started) if attempt.started else 0
 
 
-def _closing_remarks(store: RunStore, job: JobRecord, attempts: list[AttemptRecord]) -> Iterator[str]:
+def _closing_remarks(
+    store: RunStore, job: JobRecord, attempts: list[AttemptRecord], size_advice: Sequence[Advice]
+) -> Iterator[str]:
     """Yield the lines below the table: advice, staleness, files that were set aside, and hooks that failed."""
     if job.state is JobState.FAILED and attempts and attempts[-1].advice and not job.could_not_launch:
-        yield attempts[-1].advice
+        lacked = DIMENSION.get(attempts[-1].cause or Cause.UNKNOWN)
+        is_said = any(each.size.dimension == lacked for each in size_advice)
+        yield _without_raising(attempts[-1].advice) if is_said else attempts[-1].advice
     if job.stale:
         yield f"It is stale: {job.stale}."
     if files := kept_files(store, job):
@@ -218,6 +226,11 @@ def _closing_remarks(store: RunStore, job: JobRecord, attempts: list[AttemptReco
         last = hooks[-1]
         times = f" {plural(len(hooks), 'time')}" if len(hooks) > 1 else ""
         yield f"Its {last.kind} failed{times} ({last.failure}): {store.layout.hook_log(last)}"
+
+
+def _without_raising(advice: str) -> str:
+    """Leave out an opening "Raise `memory`", since the advice on sizes has said how far, or that it cannot be done."""
+    return re.sub(_RAISE_THE_REQUEST, lambda found: "Or " if found["alternative"] else "", advice)
 
 
 def kept_files(store: RunStore, job: JobRecord | None = None) -> list[KeptRecord]:
