@@ -64,7 +64,9 @@ def test_without_a_controller_status_asks_what_has_ended_and_records_nothing(pro
     project.write("go-bad")
     wait_until(lambda: "1 running, 2 ended" in project("status").stdout)
 
-    assert "2 attempts have ended since it had one, 1 in failure" in project("why").stdout
+    story = project("why").stdout
+    assert "2 attempts have ended since it had one, 1 in failure" in story
+    assert "Failed while there was no controller:\n  t/bad  unknown: exit 1" in story
     assert "t/bad has ended: exit 1" in project("why", "t/bad").stdout
     assert list(listed(project, "--running")) == ["t/slow"]
     assert list(listed(project, "--failed")) == ["t/bad"]

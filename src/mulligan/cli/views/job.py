@@ -54,9 +54,11 @@ def show_run(store: RunStore, hints: Hints, probe: Probe) -> None:
     _show_lines("Others gave up:", untold)
     untold = _show_stories(store, probe, retried, 0 if gave_up else _MAX_STORIES_OF_RETRIES, "Had the same cause")
     _show_lines("Had failed attempts, without giving up:", untold)
+    unrecorded = _unrecorded_groups(live)
+    _show_lines("Failed while there was no controller:", unrecorded)
     if len(gave_up) > _MAX_STORIES or any(len(group.jobs) > 1 for group in gave_up):
         terminal.show("", f"List all that gave up:  {hints.command('status --failed')}", wrap=False)
-    if not (gave_up or retried or any(attempt.cause for _, attempt in live.ended())):
+    if not (gave_up or retried or unrecorded):
         terminal.show("No job has failed or been retried.")
 
 
@@ -66,6 +68,16 @@ def _retried_groups(store: RunStore) -> list[FailureGroup]:
     for name, cause, evidence in store.survived_failures():
         groups.setdefault(cause, FailureGroup(cause, None, evidence, None, None, [])).jobs.append(name)
     return sorted(groups.values(), key=lambda group: len(group.jobs), reverse=True)
+
+
+def _unrecorded_groups(live: LiveJobs) -> list[FailureGroup]:
+    """Group by how they ended the attempts whose failure no controller has recorded or diagnosed."""
+    groups: dict[str | None, FailureGroup] = {}
+    for job, attempt in live.ended():
+        if attempt.cause:
+            group = FailureGroup(attempt.cause, None, attempt.evidence, None, None, [])
+            groups.setdefault(attempt.evidence, group).jobs.append(job.name)
+    return list(groups.values())
 
 
 def _show_stories(
