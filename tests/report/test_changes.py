@@ -8,6 +8,7 @@ from mulligan.ledger.ledger import Ledger
 from mulligan.ledger.size_advice import SizeAdviser, advise_run, keys_that_concern
 from mulligan.model.evidence import Refund
 from mulligan.model.growth import Growth
+from mulligan.model.jobs import PlanSource
 from mulligan.model.resources import GIB, HOUR, MIB, MINUTE, Resources
 from mulligan.model.states import JobState
 
@@ -31,6 +32,12 @@ def test_a_job_from_sbatch_is_given_sbatchs_options(recorded):
     changes = suggest_changes(recorded.snapshot())
     assert {change.setting for change in changes} == {"--mem=8G", "--time=2:00:00"}
     assert not any("`retry`" in change.reason for change in changes)
+
+
+def test_a_request_that_a_flag_made_is_changed_by_that_flag(recorded):
+    recorded.source = PlanSource(".", "jobs.yaml", resources=Resources(memory=4 * GIB))
+    recorded.job("sort", KILLED, {"memory": 8 * GIB, "peak_memory": 5 * GIB})
+    assert advice(recorded) == [("Raise", "sort", "--memory 8G")]
 
 
 def test_a_table_is_sized_for_all_of_its_rows_and_told_what_most_need(recorded):

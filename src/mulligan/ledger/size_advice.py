@@ -44,7 +44,7 @@ class Advice(Struct, frozen=True):
     """A change to the request of one job, or of the rows of a table that share that request."""
 
     size: SizeAdvice
-    setting: str | None  # As a jobs file would say it, or sbatch. There is none if no request would help.
+    setting: str | None  # As a jobs file, a flag or sbatch would say it. There is none if no request would help.
     reason: str
     is_for_whole_table: bool  # Otherwise other rows ask for other amounts, or need no change.
 
@@ -174,10 +174,11 @@ def _advise(run: RunRecord, rows: Sequence[JobUsage], cause: Cause, is_whole_tab
         # `memory: auto` gives less by itself, so all rows can ask for enough for the largest.
         # With no request, it also finds enough for the rows that succeed.
         is_automatic = dimension == "memory" and any(each.is_sized_down for row in rows for each in row.attempts)
+        key = f"--{dimension} " if run.source.resources.get(dimension) else f"{dimension}: "  # A flag overrides a file.
         if not is_automatic:
-            return _put_in_words(size, rows, is_whole_table)
+            return _put_in_words(size, rows, is_whole_table, key)
         if not size.is_less and (requested or size.more_than):
-            prefix = "" if run.source.has_auto_memory else "auto "
+            prefix = key if run.source.has_auto_memory else f"{key}auto "
             return _put_in_words(replace(size, is_for_outliers=False), rows, is_whole_table, prefix)
     return None
 
@@ -188,14 +189,14 @@ def _most_allowed(pools: Sequence[Pool], dimension: str) -> Resources:
     return NO_RESOURCES.with_amount(dimension, max(limits)) if limits and all(limits) else NO_RESOURCES
 
 
-def _put_in_words(size: SizeAdvice, rows: Sequence[JobUsage], is_whole_table: bool, prefix: str = "") -> Advice:
-    """Add the line for the jobs file, and what else there is to do in that file."""
+def _put_in_words(size: SizeAdvice, rows: Sequence[JobUsage], is_whole_table: bool, prefix: str) -> Advice:
+    """Add the setting, which is `prefix` and the amount, and what else there is to do in the jobs file."""
     is_for_whole_table = is_whole_table and not size.is_for_outliers
     if any(attempt.backend == "sbatch" for row in rows for attempt in row.attempts):
         return _put_for_sbatch(size, is_for_whole_table)
     if size.amount is None:
         return Advice(size, None, f"{size.reason} {_NO_ROOM}", is_for_whole_table)
-    setting = f"{size.dimension}: {prefix}{_exactly(size.dimension, size.amount)}"
+    setting = prefix + _exactly(size.dimension, size.amount)
     sentences = [size.reason]
     if size.more_than is not None and any(row.job.state is JobState.FAILED for row in rows):
         sentences.append(_CHECK_RETRY)

@@ -36,7 +36,7 @@ class SuggestedChange(Struct, omit_defaults=True, rename="camel"):
     action: str
     reason: str
     waste: Spending  # What the change would have saved.
-    setting: str | None = None  # As a jobs file would say it, or sbatch.
+    setting: str | None = None  # As a jobs file, a flag or sbatch would say it.
     spec_name: str | None = None  # The table or job.
     more_than: str | None = None  # If the need is not known, what was too little. The setting is then a guess.
     jobs: list[int] = []  # The positions, among the run's, of the jobs that gave cause for it.
