@@ -55,9 +55,9 @@ def play(workload: Workload, settings: Settings) -> Simulator:
     simulator = Simulator(workload)
     with TemporaryDirectory() as directory, Ledger(directory, in_memory=True) as ledger:
         plan = _plan(workload, settings, directory)
-        store = ledger.add(
-            RunRecord(0, plan.name, "", PlanSource(".", "simulation"), None, RunState.RUNNING, EPOCH, EPOCH)
-        )
+        # Any task fits any free slot. Told of the limit, the engine does not try other sizes on a full cluster.
+        source = PlanSource(".", "simulation", max_running=workload.slots)
+        store = ledger.add(RunRecord(0, plan.name, "", source, None, RunState.RUNNING, EPOCH, EPOCH))
         with store.transaction():
             records = sync_jobs(store, plan).records
             for record, task in zip(records, workload.tasks, strict=True):
