@@ -211,3 +211,59 @@ def test_a_line_with_another_status_is_not_noise():
 def test_a_scheduler_s_reason_is_never_noise():
     killed = "slurmstepd: error: Detected 1 oom_kill event in StepId=4.batch\n"
     assert read(killed, killed).cause == "memory"
+
+
+@pytest.mark.parametrize("last_line", ["Fetching the index", "mesher 2.1 is available", "results are in /w/out"])
+def test_a_short_log_that_only_narrates_is_unknown_and_keeps_its_line_and_fingerprint(last_line):
+    found = read(f"hello\n{last_line}\n")
+    assert found.cause == "unknown"
+    assert found.evidence.endswith(last_line)
+    assert found.fingerprint == read(last_line).fingerprint != read("Fetching the mesh").fingerprint
+
+
+@pytest.mark.parametrize("reason", ["boom", "the input has zero reads", "checksum mismatch in /w/a", "nothing matched"])
+def test_a_short_script_s_reason_is_an_error(reason):
+    found = read(f"hello\n{reason}\n")
+    assert (found.cause, found.evidence) == ("error", reason)
+
+
+def test_a_wrapper_s_report_is_quoted_if_the_line_before_is_no_reason():
+    assert read("fit --seed=3 /w/a\nmake: *** [all] Error 7\n").evidence == "make: *** [all] Error 7"
+
+
+def test_a_heading_without_a_message_does_not_outrank_a_wrapper_s_report():
+    assert read("Error in rule fit\n[ERROR]\nExecution halted\n").evidence == "Error in rule fit"
+
+
+def test_a_remark_in_general_wording_is_survived_by_any_progress():
+    remark = "the mirror is not configured to use a cache\n"
+    assert read(remark).cause == "config"
+    assert read(remark + "epoch 1\n").cause == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("earlier", "is_root"),
+    [
+        ("fatal: Authentication failed for 'https://example.org/a.git'", False),
+        ("setup.sh: line 4: activate_site: command not found", False),
+        ("cat: list.txt: No such file or directory", True),
+        ("cp: error writing 'a': No space left on device", True),
+    ],
+)
+def test_an_exception_outranks_an_earlier_error_that_cannot_explain_it(earlier, is_root):
+    found = read(f"{earlier}\nseed 3\n{BUG}")
+    assert found.evidence == (earlier if is_root else "RuntimeError: no samples")
+
+
+def test_an_exception_outranks_the_errors_of_the_shutdown_however_long_their_traces():
+    failure = "org.example.PlanException: column 4 is ragged"
+    frames = "".join(f"\tat org.example.{'A' * (number + 1)}.run(A.java:1)\n" for number in range(200))
+    shutdown = "INFO Context: Invoking stop() from shutdown hook\njava.lang.NullPointerException\n"
+    assert read(f"{failure}\n{frames}{shutdown}").evidence == failure
+
+
+def test_a_task_that_a_closed_pool_rejected_is_not_the_root():
+    rejected = (
+        "java.util.concurrent.RejectedExecutionException: Task a rejected from ThreadPoolExecutor@1[Terminated]\n"
+    )
+    assert read(rejected + "org.example.PlanException: it was stopped\n").evidence.endswith("it was stopped")

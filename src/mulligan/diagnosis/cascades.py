@@ -5,15 +5,12 @@ import re
 from msgspec.structs import replace
 
 from mulligan.diagnosis.false_positives import follows_frames, is_quotation
-from mulligan.diagnosis.findings import LASTING_CAUSES, Finding, Weight, is_aftermath
+from mulligan.diagnosis.findings import LASTING_CAUSES, Finding, Weight, is_aftermath, may_be_a_reason
 from mulligan.diagnosis.lines import (
     is_chain_link,
-    is_progress,
-    is_warning,
     message_of,
     rank_of,
 )
-from mulligan.diagnosis.phrases import WORD
 from mulligan.model.evidence import Cause
 
 _MAX_CHAIN_LINES = 400  # Between two exceptions of one chain.
@@ -147,16 +144,16 @@ def _failure_behind_hang(ending: Finding, findings: list[Finding]) -> Finding:
 
 def _line_behind_echo(echo: Finding, lines: list[str]) -> Finding:
     """Return a command's last words, if it had any, in place of its wrapper's report that it failed."""
-    following = [message_of(line) for line in lines[echo.index + 1 : echo.index + 3]]
-    if len(following) > 1 and following[0] == "Caused by:" and not _FAILED_TASK.search(following[1]):
-        return Finding(echo.index + 2, 0, Cause.ERROR, Weight.ECHO)
     index = echo.index - 1
+    following = [message_of(line) for line in lines[echo.index + 1 : echo.index + 3]]
+    if len(following) > 1 and following[0] == "Caused by:":
+        echo = replace(echo, index=echo.index + 2, position=0)
+        if not _FAILED_TASK.search(following[1]):
+            return echo
     if echo.cause is Cause.UNKNOWN or index < 0:  # A platform's record does not follow the command's output.
         return echo
-    if is_quotation(lines, index) or is_progress(lines[index]) or is_warning(lines, index):
-        return echo
-    has_words = WORD.search(message_of(lines[index]))
-    return Finding(index, 0, Cause.ERROR, Weight.ECHO) if has_words else echo
+    has_last_words = may_be_a_reason(lines, index) and not is_quotation(lines, index)
+    return Finding(index, 0, Cause.ERROR, Weight.ECHO) if has_last_words else echo
 
 
 def _is_better_root(later: Finding, earlier: Finding, lines: list[str]) -> bool:

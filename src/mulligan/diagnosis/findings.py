@@ -6,33 +6,47 @@ from itertools import islice
 
 from msgspec import Struct
 
-from mulligan.diagnosis.false_positives import SHORTAGES, is_impossible_request, is_one_guess_of_many, is_quotation
+from mulligan.diagnosis.false_positives import (
+    SHORTAGES,
+    follows_frames,
+    is_impossible_request,
+    is_one_guess_of_many,
+    is_quotation,
+)
 from mulligan.diagnosis.lines import (
+    announces_shutdown,
     ends_background_traceback,
     ends_ignored_traceback,
     ends_table_of_results,
     find_complaint,
     is_carrying_on,
+    is_error_heading,
     is_exception,
+    is_narration,
     is_normal_end,
+    is_objection,
     is_progress,
     is_retrying,
     is_routine_record,
     is_set_up,
     is_warning,
     may_be_trouble,
+    message_of,
     reports_lost_work,
     reports_missing_file,
 )
 from mulligan.diagnosis.matching import Kind, Match
 from mulligan.diagnosis.noise import is_usual
+from mulligan.diagnosis.phrases import WORD
 from mulligan.model.evidence import Cause
 
 # These do not clear up by themselves, so they still count for something after progress.
 LASTING_CAUSES = frozenset({Cause.MEMORY, Cause.GPU_MEMORY, Cause.DISK, Cause.NODE})
+_MISTAKES = frozenset({Cause.CONFIG, Cause.ERROR})
 
 _LAST_LINES_READ_WITHOUT_A_MATCH = 150
 _MAX_MATCHED_LINES = 200
+_MAX_LINES_OF_A_BARE_MESSAGE = 5
 _MAX_LINES_SEARCHED_FOR_PROGRESS = 300
 _SUSTAINED_LINES = 10  # More than a dying program, or the script around it, usually prints.
 _IMPOSSIBLE_REQUEST_ADVICE = (
@@ -94,6 +108,8 @@ def collect_findings(
     for index in sorted({*matched_indexes, *last_indexes}):
         if index in matches:
             finding: Finding | None = _from_matches(lines, index, matches[index])
+        elif index + 1 in matches and is_error_heading(lines[index]):
+            continue
         else:
             finding = _from_unmatched_line(lines[index], index, lowered[index])
         if not finding or is_quotation(lines, index):
@@ -103,6 +119,7 @@ def collect_findings(
             findings.append(finding)
     if findings:
         _discount_for_later_progress(findings, lines)
+        _discount_around_exception(findings, lines)
         _dismiss_survived(findings, lines)
     return [finding for finding in findings if finding.weight]
 
@@ -115,6 +132,19 @@ def is_aftermath(finding: Finding, lines: list[str]) -> bool:
     if finding.weight is Weight.SYMPTOM or ends_background_traceback(lines, finding.index):
         return True
     return finding.cause is Cause.CONFIG and reports_missing_file(lines[finding.index])
+
+
+def may_be_a_reason(lines: list[str], index: int) -> bool:
+    """Tell whether a program's last line may say why it failed, though it is not worded as an error.
+
+    It may if it objects to something, ends a traceback, or is a few plain words from a script that printed little else.
+    """
+    line = lines[index]
+    has_words = WORD.search(message_of(line).lower())
+    if not has_words or is_progress(line) or is_normal_end(line) or is_warning(lines, index):
+        return False
+    is_bare_message = index < _MAX_LINES_OF_A_BARE_MESSAGE and not is_narration(line)
+    return is_bare_message or is_objection(line) or follows_frames(lines, index)
 
 
 def _from_matches(lines: list[str], index: int, matches: list[Match]) -> Finding:
@@ -210,6 +240,25 @@ def _discount_for_later_progress(findings: list[Finding], lines: list[str]) -> N
         finding.weight = min(finding.weight, _max_weight(finding, has_recovered=finding.index < last_recovery))
 
 
+def _discount_around_exception(findings: list[Finding], lines: list[str]) -> None:
+    """Lower the weight of the errors that came before the failed program started, or while it shut down.
+
+    A job that lived to print a traceback got past the commands that complained earlier. A shortage, a network failure
+    or a missing file keeps its weight, since it can explain an exception.
+    """
+    exceptions = (finding for finding in findings if finding.weight >= Weight.EXCEPTION and not finding.is_mild)
+    exception = next((finding for finding in exceptions if is_exception(lines[finding.index])), None)
+    if not exception or exception.cause not in _MISTAKES or is_aftermath(exception, lines):
+        return
+    # A library may print its own message in the line before a traceback.
+    start = next((index - 1 for index in reversed(range(exception.index)) if "Traceback (most" in lines[index]), 0)
+    end = next((index for index in range(exception.index, len(lines)) if announces_shutdown(lines[index])), len(lines))
+    for finding in findings:
+        is_outside = finding.index > end or (finding.index < start and not reports_missing_file(lines[finding.index]))
+        if is_outside and finding.cause in _MISTAKES and finding.weight is not Weight.PLATFORM:
+            finding.weight = min(finding.weight, Weight.FAINT)
+
+
 def _dismiss_survived(findings: list[Finding], lines: list[str]) -> None:
     """Take all weight from the trouble that the job plainly survived, even if nothing else explains its failure.
 
@@ -223,6 +272,7 @@ def _dismiss_survived(findings: list[Finding], lines: list[str]) -> None:
     progress = () if ends_in_trouble else _progress_lines(lines, findings[0].index, len(lines), troubled)
     sustained_progress = next(islice(progress, _SUSTAINED_LINES - 1, None), -1)
     for finding in findings:
+        line = lines[finding.index]
         if finding.is_mild:
             later = lines[finding.index + 1 : finding.index + 1 + _SUSTAINED_LINES]
             went_on = len(later) == _SUSTAINED_LINES and finding.weight <= Weight.LINGERING
@@ -230,9 +280,15 @@ def _dismiss_survived(findings: list[Finding], lines: list[str]) -> None:
         elif finding.cause is Cause.TRANSIENT:
             has_survived = findings[-1].is_outlived
         else:
-            has_survived = finding.index < sustained_progress and not _is_fatal_by_nature(finding)
-        if has_survived and (finding.is_mild or not is_exception(lines[finding.index])):
+            went_on = finding.is_outlived if _is_only_a_remark(finding, line) else finding.index < sustained_progress
+            has_survived = went_on and not _is_fatal_by_nature(finding)
+        if has_survived and (finding.is_mild or not is_exception(line)):
             finding.weight = Weight.NONE
+
+
+def _is_only_a_remark(finding: Finding, line: str) -> bool:
+    """Tell whether a line has only general wording, such as "not configured", and does not complain."""
+    return finding.weight < Weight.CLEAR and find_complaint(line) is None and not reports_missing_file(line)
 
 
 def _is_fatal_by_nature(finding: Finding) -> bool:
@@ -255,7 +311,7 @@ def _max_weight(finding: Finding, has_recovered: bool) -> Weight:
 def _max_weight_if_mild(finding: Finding) -> Weight:
     if finding.is_outlived:
         return Weight.NONE
-    if finding.cause in (Cause.CONFIG, Cause.ERROR) or finding.weight <= Weight.VAGUE:
+    if finding.cause in _MISTAKES or finding.weight <= Weight.VAGUE:
         return Weight.FAINT
     return Weight.WARNED if finding.weight >= Weight.CLEAR else Weight.LINGERING
 

@@ -70,6 +70,7 @@ _NORMAL_END = re.compile(
     r"(?i)\W*+(?:(?:all|job|script|run|program) )?(?:done|ends|ended|finished|completed?)"
     r"(?: successfully)?(?:\W*+$| at )"
 )
+_SHUTDOWN = re.compile(r"(?i)\b(?:shut(?:ting)? down|shutdown ?hook)")
 _RETRYING = re.compile(
     r"""(?ix) \b(?:retrying|will\ (?:be\ )?(?:retry|retried|try\ again)|trying\ again|reconnecting|backing\ off
     | is\ retried|retry\ (?:in\ |loop|\#?\d)|sleeping\ (?:for\ )?\d|(?:tries|retries|attempts)\ (?:left|remaining))"""
@@ -101,6 +102,14 @@ _NOT_PROGRESS = re.compile(
 )
 _ROW_OF_NUMBERS = re.compile(r"[\s,|]*+(?:[-+]?\d[\d.]*+(?:[eED][-+]?\d++)?(?:[\s,|]++|$))++")
 _MISSING_FILE = re.compile(r"(?i)no such file|file ?not ?found|cannot stat|does not exist")
+_OBJECTION = re.compile(
+    r"(?i)\b(?:no|not|bad|wrong|missing|must|too|unknown|unexpected|unsupported|illegal|expected|empty|requires?d?"
+    r"|mismatch|corrupt(?:ed)?|truncated|giving up)\b|n't\b"
+)
+# A line that tells what a program is doing, or gives a path, a version, a time, a setting or a command.
+_NARRATION = re.compile(r"(?i)^\W*+(?:(?!some|no|every)[a-z]{3,}ing|started)\b|[/=$>]|\d[.:]\d")
+# A line whose message is in the next: a bare "*** ERROR ***", or MATLAB's, which names only the function.
+_ERROR_HEADING = re.compile(r"(?i:\W*+(?:(?:[a-z]++ )?error(?: message)?\W*+)++)|Error using ++\S++(?: \(line \d++\))?")
 _EXCEPTION = re.compile(
     r"(?:^|: |\" )(?:[\w$]++(?:\.|::))*+[A-Z][\w$]*(?:Error|Exception|Fault|Failure)\b(?::|$| \()"
     r"|^(?:Exception|Error in .*):|^panic: |panicked at|what\(\):"
@@ -271,6 +280,11 @@ def is_normal_end(line: str) -> bool:
     return bool(_NORMAL_END.match(message_of(line)))
 
 
+def announces_shutdown(line: str) -> bool:
+    """Tell whether a line says that a program is shutting down."""
+    return bool(_SHUTDOWN.search(line))
+
+
 def is_retrying(line: str) -> bool:
     """Tell whether a line says that the program will try again."""
     return bool(_RETRYING.search(line)) and not _GIVING_UP.search(line)
@@ -303,6 +317,21 @@ def ends_table_of_results(lines: list[str], index: int) -> bool:
 def reports_missing_file(line: str) -> bool:
     """Tell whether a line says that a file is not there."""
     return bool(_MISSING_FILE.search(line))
+
+
+def is_objection(line: str) -> bool:
+    """Tell whether a line finds fault without a word such as "error", as "too few fields" does."""
+    return bool(_OBJECTION.search(line))
+
+
+def is_narration(line: str) -> bool:
+    """Tell whether a line reads like a program's account of its work, as "Connecting to db" and "tool 1.2" do."""
+    return bool(_NARRATION.search(message_of(line)))
+
+
+def is_error_heading(line: str) -> bool:
+    """Tell whether a line only announces an error, whose message is in the next."""
+    return bool(_ERROR_HEADING.fullmatch(message_of(line)))
 
 
 def is_exception(line: str) -> bool:

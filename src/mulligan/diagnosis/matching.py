@@ -108,12 +108,14 @@ def lines_to_search(lines: list[str]) -> dict[int, str]:
     """Return the lines that are worth searching, in lower case and by index.
 
     They are the last few, and before those only the last of any lines that differ in nothing but their digits.
+    The JVM's stack frames are left out, since a few of its traces would fill the allowance.
     """
     tail_start = max(len(lines) - _LAST_LINES_ALWAYS_SEARCHED, 0)
     earlier_text = "\n".join(lines[:tail_start]).encode(errors="replace")
     shapes = earlier_text.translate(None, delete=b"0123456789").split(b"\n")
     last_index_by_shape = dict(zip(shapes, range(tail_start), strict=False))
-    earlier = sorted(last_index_by_shape.values())[-_MAX_EARLIER_LINES:]
+    kept = sorted(index for shape, index in last_index_by_shape.items() if not shape.startswith(b"\tat "))
+    earlier = kept[-_MAX_EARLIER_LINES:]
     return {index: lines[index].lower() for index in [*earlier, *range(tail_start, len(lines))]}
 
 

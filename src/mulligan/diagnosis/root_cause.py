@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from mulligan.diagnosis.cascades import choose_root
-from mulligan.diagnosis.false_positives import follows_frames, is_frame
-from mulligan.diagnosis.findings import Finding, Weight, collect_findings
+from mulligan.diagnosis.false_positives import is_frame
+from mulligan.diagnosis.findings import Finding, Weight, collect_findings, may_be_a_reason
 from mulligan.diagnosis.fingerprints import source_location
 from mulligan.diagnosis.lines import (
     Environments,
-    is_normal_end,
-    is_progress,
-    is_warning,
+    is_error_heading,
     mask_line,
     message_of,
     quote,
@@ -21,23 +19,16 @@ from mulligan.diagnosis.lines import (
     without_image_pulls,
 )
 from mulligan.diagnosis.matching import find_matches, lines_to_search
+from mulligan.diagnosis.nextflow_logs import without_nextflow
 from mulligan.diagnosis.noise import is_usual
 from mulligan.diagnosis.notebooks import with_plain_tracebacks
-from mulligan.diagnosis.phrases import WORD
 from mulligan.diagnosis.runs import last_recorded_run, since_last_restart
 from mulligan.diagnosis.snakemake_logs import without_snakemake
 from mulligan.model.evidence import Cause
 
-_MAX_LINES_OF_A_BARE_MESSAGE = 5
 _ONLY_LEAVES = re.compile(r"(?i)(?:exiting|quitting|stopping|stop(?: \d++)?)\W*+")
-_OBJECTION = re.compile(
-    r"(?i)\b(?:no|not|bad|wrong|missing|must|too|unknown|unexpected|unsupported|illegal|expected|empty|requires?d?)\b"
-    r"|n't\b"
-)
 # Two lines of one sentence, which was wrapped to fit a terminal.
 _WRAPPED_SENTENCE = re.compile(r"[A-Z][^:\n]{58,78}[a-z,]\n[a-z]++ [^:\n]*?\.(?: |$)")
-# A line whose message is in the next: a bare "*** ERROR ***", or MATLAB's, which names only the function.
-_ERROR_HEADING = re.compile(r"(?i:\W*+(?:(?:[a-z]++ )?error(?: message)?\W*+)++)|Error using ++\S++(?: \(line \d++\))?")
 
 
 class RootCause(Struct, frozen=True):
@@ -58,7 +49,8 @@ def find_root_cause(
     text: str, environments: Environments = (), successful_logs: Sequence[str] = (), is_one_run: bool = False
 ) -> RootCause | None:
     """Read a cleaned log, and return its root cause, or None if it has no text. Only what is quoted is masked."""
-    text = with_plain_tracebacks(without_snakemake(without_image_pulls(last_recorded_run(text))))
+    text = without_snakemake(without_nextflow(last_recorded_run(text)))
+    text = with_plain_tracebacks(without_image_pulls(text))
     lines = split_lines(text)
     if not lines:
         return None
@@ -76,7 +68,7 @@ def find_root_cause(
     evidence = quote(line, position_after_masking)
     if root.index and _WRAPPED_SENTENCE.match(f"{lines[root.index - 1]}\n{line}"):
         evidence = quote(f"{mask_line(lines[root.index - 1], text, environments)} {line}")
-    if root.index + 1 < len(lines) and _ERROR_HEADING.fullmatch(message_of(line)):
+    if root.index + 1 < len(lines) and is_error_heading(line):
         evidence = quote(f"{line}: {message_of(mask_line(lines[root.index + 1], text, environments))}")
     message = message_of(line)
     return RootCause(
@@ -93,17 +85,11 @@ def find_root_cause(
 
 
 def _last_words(lines: list[str], successful_logs: Sequence[str]) -> Finding:
-    """Return the last line of a log that reports no trouble: as an `error` if it may be why, and else as `unknown`.
-
-    It may be why if it objects to something, ends a traceback, or is nearly all that the program printed.
-    """
+    """Return the last line of a log that reports no trouble: as an `error` if it may be why, and else as `unknown`."""
     index = len(lines) - 1
     if index and _ONLY_LEAVES.fullmatch(message_of(lines[index])):
         index -= 1
-    line = lines[index]
-    is_routine = not WORD.search(line.lower()) or is_progress(line) or is_normal_end(line) or is_warning(lines, index)
-    is_message = len(lines) <= _MAX_LINES_OF_A_BARE_MESSAGE or follows_frames(lines, index) or _OBJECTION.search(line)
-    may_be_why = is_message and not is_routine and not is_usual(line, successful_logs)
+    may_be_why = may_be_a_reason(lines, index) and not is_usual(lines[index], successful_logs)
     return Finding(index, 0, Cause.ERROR if may_be_why else Cause.UNKNOWN, Weight.NONE)
 
 
