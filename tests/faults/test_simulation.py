@@ -11,7 +11,7 @@ pytestmark = pytest.mark.timeout(600)  # On a busy machine.
 SEEDS = 140
 # Each once broke a promise: an old plan applied over a newer, a removed row gathered, and so on.
 RARE_SEEDS = (167, 231, 311, 635, 849, 1665, 31859, 33735, 34541)
-SWEPT_SEED = 267  # A short one, in which a person's files are set aside.
+SWEPT_SEED = 721  # A short one, in which a person's files are set aside.
 ACTS = {"run --once", "cancel", "retry", "retry --force", "edit", "interrupt", "clock jump"}
 REACHED = {"lease taken from the living", "job held", "refund for outage", "refund for node", "refund for progress"}
 MEDDLING = {"change a source", "touch a source", "delete an intermediate", "delete a final output", "drop a file"}
