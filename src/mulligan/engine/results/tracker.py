@@ -138,11 +138,11 @@ class ResultTracker:
         if job.spec.keeps_outputs:
             return None
         for output in outputs:
-            user = None if output.is_merged else self._earlier_run_using(output)
-            if user:
+            earlier = None if output.is_merged else self._earlier_run_using(output)
+            if earlier:
                 path = self.paths.relative(output.path)
-                reason = f'the run "{user.name}" (id:{user.id}) wrote its output "{path}", and is not over'
-                return Obstacle(printable(reason), holding_run=user.id)
+                reason = f'the run "{earlier.name}" (id:{earlier.id}) wrote its output "{path}", and is not over'
+                return Obstacle(printable(reason), holding_run=earlier.id)
         is_retry = record.attempts > record.granted_after
         used_up = self.versions.used_up_files(record) if is_retry else []
         if used_up:
